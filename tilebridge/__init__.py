@@ -1,0 +1,1 @@
+"""A GPU kernel compiler: tile programs enter one IR and leave through a backend plugin."""

@@ -1,0 +1,1 @@
+"""Backends turn the lowered IR into something that runs."""

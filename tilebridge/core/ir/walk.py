@@ -1,0 +1,171 @@
+"""Walking and rewriting the IR. Both follow from the statements' fields, so a new statement needs no code here.
+
+A rewrite returns unchanged nodes as they are.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from tilebridge.core.ir import arith
+from tilebridge.core.ir.buffers import Buffer, Region, Run
+from tilebridge.core.ir.expr import Address, Expr, Load, Var
+from tilebridge.core.ir.statements import Body, Stmt
+
+S = TypeVar("S", bound=Stmt)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Fields:
+    operands: tuple[str, ...]
+    binders: tuple[str, ...]
+    bodies: tuple[str, ...]
+
+
+@functools.cache
+def _fields(kind: type) -> _Fields:
+    fields = [field for field in dataclasses.fields(kind) if field.name != "span"]
+    return _Fields(
+        tuple(field.name for field in fields if not field.metadata),
+        tuple(field.name for field in fields if "binds" in field.metadata),
+        tuple(field.name for field in fields if "nested" in field.metadata),
+    )
+
+
+def _leaves(stmt: Stmt, names: tuple[str, ...]) -> Iterator[object]:
+    for name in names:
+        value = getattr(stmt, name)
+        yield from value if isinstance(value, tuple) else (value,)
+
+
+def bodies(stmt: Stmt) -> list[Body]:
+    return [getattr(stmt, name) for name in _fields(type(stmt)).bodies]
+
+
+def bound(stmt: Stmt) -> list[Var]:
+    """The variables that the statement itself defines."""
+    return [var for var in _leaves(stmt, _fields(type(stmt)).binders) if isinstance(var, Var)]
+
+
+def statements(body: Iterable[Stmt]) -> Iterator[Stmt]:
+    """Every statement, nested ones too, parents first."""
+    for stmt in body:
+        yield stmt
+        for inner in bodies(stmt):
+            yield from statements(inner)
+
+
+def expressions(stmt: Stmt) -> Iterator[Expr]:
+    """The statement's own operand expressions, without those of its bodies."""
+    for leaf in _leaves(stmt, _fields(type(stmt)).operands):
+        if isinstance(leaf, Expr):
+            yield leaf
+        elif isinstance(leaf, Region):
+            yield from leaf.origin
+        elif isinstance(leaf, Run):
+            yield leaf.offset
+
+
+def nodes(roots: Iterable[Expr], descend: Callable[[Expr], bool] = lambda _: True) -> Iterator[Expr]:
+    """Each distinct node that `descend` accepts, operands first."""
+    seen: set[Expr] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            yield node
+        elif node not in seen and descend(node):
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((arg, False) for arg in reversed(node.args))
+
+
+def loads(roots: Iterable[Expr]) -> list[Load]:
+    return [node for node in nodes(roots, lambda node: node.reads_memory) if isinstance(node, Load)]
+
+
+def buffers(body: Iterable[Stmt]) -> list[Buffer]:
+    """Every buffer that the statements mention, in order of first appearance."""
+    found: dict[Buffer, None] = {}
+    for stmt in statements(body):
+        for leaf in (*nodes(expressions(stmt)), *_leaves(stmt, _fields(type(stmt)).operands)):
+            if isinstance(leaf, Buffer):
+                found[leaf] = None
+            elif isinstance(leaf, Region | Run | Load | Address):
+                found[leaf.buffer] = None
+    return list(found)
+
+
+def used(body: Iterable[Stmt]) -> set[Var]:
+    """Every variable that the statements use."""
+    return {var for stmt in statements(body) for value in expressions(stmt) for var in value.free}
+
+
+def with_bodies(stmt: S, change: Callable[[Body], Iterable[Stmt]]) -> S:
+    changed: dict[str, Any] = {}
+    for name in _fields(type(stmt)).bodies:
+        if (body := tuple(change(getattr(stmt, name)))) != getattr(stmt, name):
+            changed[name] = body
+    return dataclasses.replace(stmt, **changed) if changed else stmt
+
+
+def transform(body: Iterable[Stmt], change: Callable[[Stmt], Iterable[Stmt] | None]) -> Body:
+    """Replaces each statement, children first, by those that `change` gives for it. None keeps it."""
+    result: list[Stmt] = []
+    for original in body:
+        stmt = with_bodies(original, lambda inner: transform(inner, change))
+        replacement = change(stmt)
+        result.extend((stmt,) if replacement is None else replacement)
+    return tuple(result)
+
+
+class Substitution:
+    """Replaces expressions and buffers, and simplifies the result. A replacement is not itself searched."""
+
+    def __init__(self, values: Mapping[Any, Expr], buffers: Mapping[Buffer, Buffer] | None = None) -> None:
+        self.known: dict[Expr, Expr] = dict(values)
+        self.buffers = buffers or {}
+
+    def visit(self, original: Expr, args: tuple[Expr, ...]) -> Expr:
+        """The replacement of a node whose operands have become `args`. Subclasses add their rules here."""
+        if isinstance(original, Load) and original.buffer in self.buffers:
+            return arith.load(self.buffers[original.buffer], args)
+        return original if args == original.args else arith.rebuild(original, args)
+
+    def __call__(self, value: Expr) -> Expr:
+        known = self.known
+        if value not in known:
+            for node in nodes([value], lambda node: node not in known):
+                known[node] = self.visit(node, tuple([known[arg] for arg in node.args]))
+        return known[value]
+
+    def field(self, value: Any) -> Any:
+        if isinstance(value, Expr):
+            return self(value)
+        if isinstance(value, tuple):
+            return tuple([self.field(item) for item in value])
+        if isinstance(value, Buffer):
+            return self.buffers.get(value, value)
+        if isinstance(value, Region):
+            return Region(self.field(value.buffer), self.field(value.origin), value.extents)
+        if isinstance(value, Run):
+            return Run(self.field(value.buffer), self(value.offset), value.count)
+        return value
+
+    def operands(self, stmt: S) -> S:
+        """The statement with its own operands replaced, and its bodies as they were."""
+        changed = {}
+        for name in _fields(type(stmt)).operands:
+            if (value := self.field(getattr(stmt, name))) != getattr(stmt, name):
+                changed[name] = value
+        return dataclasses.replace(stmt, **changed) if changed else stmt
+
+    def body(self, body: Iterable[Stmt]) -> Body:
+        return transform(body, lambda stmt: (self.operands(stmt),))
+
+
+def substitute(value: Expr, values: Mapping[Any, Expr]) -> Expr:
+    return Substitution(values)(value)

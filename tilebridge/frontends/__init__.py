@@ -1,0 +1,1 @@
+"""Frontends turn a source object into the tile level of the IR."""
