@@ -1,26 +1,30 @@
 """The hooks through which every frontend, pass and backend, built in or not, joins the compiler.
 
 A plugin is a module or object whose functions carry `@hookimpl`, named by an entry point of the group `tilebridge`.
-A hook that takes a target answers None for another backend's. Hooks are called once per target or kernel, never per
-node.
+A hook that takes a target or a device answers None for another backend's. Hooks are called once per target or kernel,
+never per node. A backend needs targets, emit and compile to build kernels, and devices and load to run them.
+
+The entry point's name says when it is imported: `backend.NAME` when a target of the backend NAME is wanted,
+`frontend.NAME` when no frontend imported so far accepts a source, and any other before the first compilation.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import pluggy
 
 if TYPE_CHECKING:
     from tilebridge.core.copy_engines import CopyEngine
+    from tilebridge.core.ir import Guards, Instruction, Kernel, Lowered, Program
     from tilebridge.core.matrix_units import MatrixUnit
-    from tilebridge.plugins.simulation import Model
-
-    from tilebridge.core.ir import Instruction, Kernel, Lowered, Program
     from tilebridge.core.options import Options
     from tilebridge.core.passes.interface import Pass
     from tilebridge.core.target import AtomicRule, ShuffleRule, Target
+    from tilebridge.plugins.devices import Binary, Device, Entry, Interpreter, Launcher, Memory, Timer
+    from tilebridge.plugins.simulation import Model
+    from tilebridge.plugins.templates import Template
 
 hookspec = pluggy.HookspecMarker("tilebridge")
 hookimpl = pluggy.HookimplMarker("tilebridge")
@@ -32,8 +36,48 @@ def tilebridge_targets() -> Sequence[Target]:
 
 
 @hookspec(firstresult=True)
+def tilebridge_devices(backend: str) -> Sequence[Device] | None:
+    """The devices present. Raises a `TargetError` that names the cause where a library or the driver is missing."""
+
+
+@hookspec(firstresult=True)
+def tilebridge_lower(target: Target, program: Program, options: Options, guards: Guards) -> Lowered | None:
+    """Replaces the core's lowering, for a machine with no threads of its own. The bodies may stay at tile level."""
+
+
+@hookspec(firstresult=True)
 def tilebridge_emit(target: Target, lowered: Lowered, options: Options) -> str | None:
     """One source file with a function for each kernel. It must handle a block barrier and 32-bit compare-and-swap."""
+
+
+@hookspec(firstresult=True)
+def tilebridge_compile(target: Target, source: str, lowered: Lowered, options: Options) -> Binary | None:
+    """The binary of emitted source. Needs no device. The source may be that of a target in `Device.also_runs`."""
+
+
+@hookspec(firstresult=True)
+def tilebridge_toolchain(target: Target) -> str | None:
+    """The versions of whatever `tilebridge_compile` calls. They go into the cache key."""
+
+
+@hookspec(firstresult=True)
+def tilebridge_load(device: Device, image: bytes, entries: Sequence[Entry]) -> Sequence[Launcher] | None:
+    """Puts a binary on a device, and gives a launcher for each entry."""
+
+
+@hookspec(firstresult=True)
+def tilebridge_memory(device: Device) -> Memory | None:
+    """Allocation and copies. A device that works on host arrays needs none."""
+
+
+@hookspec(firstresult=True)
+def tilebridge_timer(device: Device) -> Timer | None:
+    """The device's clock. Without it, launches are taken to be synchronous and the host's clock is used."""
+
+
+@hookspec(firstresult=True)
+def tilebridge_interpreter(backend: str) -> Interpreter | None:
+    """Makes `BACKEND:TARGET` a target for every other target, as in `sim:cuda:sm_90a`. It needs no other hook."""
 
 
 @hookspec(firstresult=True)
@@ -69,6 +113,11 @@ def tilebridge_passes(target: Target) -> Sequence[Pass]:
 @hookspec(firstresult=True)
 def tilebridge_frontend(source: object) -> Program | None:
     """The tile IR of a source object, if it is of this frontend's kind."""
+
+
+@hookspec(firstresult=True)
+def tilebridge_template(function: Callable[..., object]) -> Template | None:
+    """The template of a function under `jit`, if it is of this frontend's kind and not a factory of programs."""
 
 
 @hookspec

@@ -1,0 +1,48 @@
+"""The NVIDIA architectures, with their limits and features.
+
+Limits are those of the CUDA C++ Programming Guide, "Technical Specifications per Compute Capability". Features follow
+the "Target ISA Notes" of each instruction in the PTX ISA.
+"""
+
+from __future__ import annotations
+
+from tilebridge.core.target import Target
+
+BACKEND = "cuda"
+
+_TURING = frozenset({"ldmatrix"})
+_AMPERE = _TURING | {"cp_async", "mma_bf16"}
+_ADA = _AMPERE | {"fp8"}
+_HOPPER = _ADA | {"stmatrix", "bulk_copy", "vector_atomics"}
+
+
+def _target(arch: str, unit_kib: int, reserved_kib: int, features: frozenset[str]) -> Target:
+    return Target(
+        BACKEND,
+        arch,
+        lanes=32,
+        shared_bytes=(unit_kib - reserved_kib) * 1024,
+        shared_bytes_per_unit=unit_kib * 1024,
+        reserved_shared_bytes=reserved_kib * 1024,
+        named_barriers=16,
+        features=features,
+    )
+
+
+TARGETS: dict[str, Target] = {
+    target.arch: target
+    for target in (
+        _target("sm_75", 64, 0, _TURING),
+        _target("sm_80", 164, 1, _AMPERE),
+        _target("sm_86", 100, 1, _AMPERE),
+        _target("sm_89", 100, 1, _ADA),
+        _target("sm_90a", 228, 1, _HOPPER | {"wgmma", "setmaxnreg"}),
+        _target("sm_100", 228, 1, _HOPPER),
+        _target("sm_120", 100, 1, _HOPPER),
+    )
+}
+
+
+def capability(target: Target) -> int:
+    """The compute capability as one number: 90 for sm_90a."""
+    return int(target.arch.removeprefix("sm_").removesuffix("a"))
