@@ -1,0 +1,92 @@
+"""CUDA C++ to a cubin, through NVRTC. Needs neither a device nor a driver."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from tilebridge.backends.cuda import bindings
+from tilebridge.core.errors import InternalError, TargetError, UnsupportedError
+from tilebridge.core.options import Options
+from tilebridge.core.target import Target
+from tilebridge.plugins.devices import Binary, Function
+
+# Flags that users bring from nvcc. They concern host code or vendor headers, or ask for what NVRTC always does.
+_NVCC_ONLY = re.compile(r"-O[0-3]|--?expt-relaxed-constexpr|--?expt-extended-lambda|--?extended-lambda|-U__CUDA_NO_\w+")
+
+
+@functools.cache
+def toolchain() -> str:
+    try:
+        _, major, minor = bindings.module("nvrtc").nvrtcVersion()
+    except (RuntimeError, OSError) as error:
+        raise TargetError("NVRTC, the CUDA compiler, was not found", hint=bindings.INSTALL) from error
+    return f"NVRTC {major}.{minor}"
+
+
+def compile_source(target: Target, source: str, symbols: Sequence[str], options: Options) -> Binary:
+    """`symbols` names the kernels of `source`, in order."""
+    toolchain()
+    nvrtc = bindings.module("nvrtc")
+    extra = [flag for flag in options.compile_flags if not _NVCC_ONLY.fullmatch(flag)]
+    # NVRTC's own cache would only repeat ours, and a hit in it reports no resources.
+    flags = [flag.encode() for flag in (f"-arch={target.arch}", "-std=c++17", "--no-cache", "-Xptxas=-v", *extra)]
+    status, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+    _check(status)
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+        log = _text(_output(program, "ProgramLog"))
+        if status and extra and (status == nvrtc.nvrtcResult.NVRTC_ERROR_INVALID_OPTION or "option" in log):
+            raise UnsupportedError(f"{toolchain()} refused the flags {extra}:\n{log}", hint="Check `compile_flags`.")
+        if status:
+            message = f"{toolchain()} could not compile the generated source for {target.arch}:\n{_head(log)}"
+            raise InternalError(message, hint="This is a fault of the compiler. Please report it, with the kernel.")
+        functions = tuple(_report(symbol, log) for symbol in symbols)
+        return Binary(_output(program, "CUBIN"), functions, _text(_output(program, "PTX")))
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _check(status: Any) -> None:
+    if status:
+        raise InternalError(f"NVRTC failed with {status.name}")
+
+
+def _output(program: Any, kind: str) -> bytes:
+    nvrtc = bindings.module("nvrtc")
+    status, size = getattr(nvrtc, f"nvrtcGet{kind}Size")(program)
+    _check(status)
+    buffer = bytearray(size)
+    _check(*getattr(nvrtc, f"nvrtcGet{kind}")(program, buffer))
+    return bytes(buffer)
+
+
+def _text(output: bytes) -> str:
+    return output.rstrip(b"\0").decode(errors="replace").strip()
+
+
+def _head(log: str) -> str:
+    lines = log.splitlines()
+    rest = [f"... and {len(lines) - 40} more lines"] if len(lines) > 40 else []
+    return "\n".join([*lines[:40], *rest])
+
+
+def _report(symbol: str, log: str) -> Function:
+    """Reads ptxas's verbose output, which has a section for each entry function."""
+    section = log.partition(f"Compiling entry function '{symbol}'")[2].partition("Compiling entry function")[0]
+    registers = re.search(r"Used (\d+) registers", section)
+    spills = re.search(r"(\d+) bytes spill stores", section)
+    # Messages C75xx say that wgmma was serialised or setmaxnreg ignored. Most end by naming their function.
+    remarks = [
+        line.partition(":")[2].strip()
+        for line in log.splitlines()
+        if "(C75" in line and (f"'{symbol}'" in line or "function '" not in line)
+    ]
+    return Function(
+        symbol,
+        int(registers[1]) if registers else None,
+        int(spills[1]) if spills else None,
+        tuple(dict.fromkeys(remarks)),
+    )
