@@ -1,0 +1,86 @@
+"""Thread-level kernels as CUDA C++ that needs no header."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilebridge.backends.cuda import atomics, issues, shuffles
+from tilebridge.backends.cuda.dialect import CudaDialect
+from tilebridge.backends.cuda.ptx import inline
+from tilebridge.core import ir
+from tilebridge.core.cfamily import Printer, Term, binary, call, string_literal, symbol, verbatim
+from tilebridge.core.ir.dtypes import uint32
+from tilebridge.core.options import Options
+from tilebridge.core.target import Target
+
+__all__ = ["emit", "symbol"]
+
+_VECTORS = {1: "u8", 2: "u16", 4: "u32", 8: "uint2", 16: "uint4"}
+
+
+class CudaPrinter(Printer):
+    def heading(self, symbol: str, parameters: Sequence[str]) -> str:
+        bounds = ", ".join(str(bound) for bound in (self.kernel.threads, self.kernel.resident_blocks) if bound)
+        return f'extern "C" __global__ void __launch_bounds__({bounds})\n{symbol}({", ".join(parameters)})'
+
+    def thread_index(self) -> str:
+        return "threadIdx.x"
+
+    def block_index(self, axis: int) -> str:
+        return f"blockIdx.{'xyz'[axis]}"
+
+    def wave_index(self) -> str:
+        # A value that came from a shuffle is known to be uniform, so what depends on it stays in uniform registers.
+        return "__shfl_sync(0xffffffffu, threadIdx.x / 32, 0)"
+
+    def declare_shared_memory(self) -> str:
+        return f"extern __shared__ __align__(1024) u8 {self.shared_memory}[];"
+
+    def shared_origin(self, buffer: ir.Buffer) -> Term:
+        body = f"{self.declare_shared_memory()}\nreturn __cvta_generic_to_shared({self.shared_memory});"
+        start, offset = self.dialect.define("shared_start", (), (), uint32, body), self.shared_offset(buffer)
+        return binary(start, "+", offset) if offset else start
+
+    def descriptor_parameter(self, name: str) -> str:
+        self.dialect.require("struct alignas(64) TensorMap { u64 words[16]; };")
+        return f"const __grid_constant__ TensorMap {name}"
+
+    def vector_type(self, size: int) -> str:
+        return _VECTORS[size]
+
+    def zero_vector(self, size: int) -> str:
+        return f"{_VECTORS[size]}{{}}"
+
+    def barrier(self, stmt: ir.Barrier) -> None:
+        if stmt.name is None and stmt.waits:
+            self.line("__syncthreads();")
+            return
+        count = stmt.count or -(-self.kernel.threads // self.lanes) * self.lanes
+        verb = "sync" if stmt.waits else "arrive"
+        self.run(inline(self.dialect, f"bar.{verb} {stmt.name or 0}, {count};", name=f"{verb}_{stmt.name}_{count}"))
+
+    def wave_barrier(self, stmt: ir.WaveBarrier) -> None:
+        self.run(call("__syncwarp", (shuffles.lane_mask(self, stmt.mask),), None))
+
+    def atomic(self, stmt: ir.Atomic, results: Sequence[str]) -> None:
+        atomics.atomic(self, stmt, results)
+
+    def shuffle(self, stmt: ir.Shuffle) -> Term:
+        return shuffles.shuffle(self, stmt)
+
+    def issue(self, stmt: ir.Issue) -> None:
+        self.run(issues.issue(self, stmt))
+
+    def fail(self, stmt: ir.Assert) -> None:
+        file, line = (stmt.span.file, stmt.span.line) if stmt.span else ("", 0)
+        message, place, kernel = map(string_literal, (stmt.message, file, self.kernel.name))
+        self.run(verbatim(f"__assertfail({message}, {place}, {line}, {kernel}, 1)"))
+
+
+def emit(target: Target, lowered: ir.Lowered, options: Options) -> str:
+    """One source file, with a function named by `symbol` for each kernel."""
+    dialect = CudaDialect(target, options)
+    return dialect.source(
+        CudaPrinter(dialect, kernel, target.lanes, lowered.guards.overlapping).function(symbol(position, kernel))
+        for position, kernel in enumerate(lowered.kernels)
+    )

@@ -1,0 +1,131 @@
+"""The PTX of each class in `instructions`."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from tilebridge.backends.cuda import instructions as isa
+from tilebridge.backends.cuda.dialect import ptx_type
+from tilebridge.backends.cuda.ptx import Operand, Registers, inline
+from tilebridge.core.cfamily import TYPE_NAMES, Printer, Term, call, choose, literal, verbatim
+from tilebridge.core.errors import UnsupportedError
+from tilebridge.core.ir import Descriptor, DType, Expr, Instruction, Issue, Run, Space, address
+from tilebridge.core.ir.dtypes import float32, int32, uint32
+
+
+def _operand(printer: Printer, operand: Expr | Run | Descriptor) -> Operand:
+    if isinstance(operand, Descriptor):
+        return verbatim(f"&{printer.name(operand)}")
+    if isinstance(operand, Expr):
+        return printer.term(operand, int32)
+    buffer = operand.buffer
+    if buffer.space is Space.SHARED:
+        return printer.term(address(buffer, operand.offset), uint32)
+    if buffer.space is Space.GLOBAL:
+        return printer.pointer_to(buffer, operand.offset)
+    word = buffer.dtype if buffer.dtype.bits == 32 else uint32
+    pointer = printer.pointer_to(buffer, operand.offset, None if word is buffer.dtype else TYPE_NAMES[word])
+    return Registers(pointer, max(operand.count * buffer.dtype.bytes // 4, 1), word)
+
+
+def _matrix_types(a: DType, b: DType) -> tuple[str, str]:
+    """The accumulator's type, and those of the inputs."""
+    inputs = ".".join("tf32" if dtype is float32 else ptx_type(dtype) for dtype in (a, b))
+    return "s32" if a.is_integer else "f32", inputs
+
+
+def _wgmma(op: isa.Wgmma, a_in_registers: bool) -> str:
+    accumulator, inputs = _matrix_types(op.a, op.b)
+    setup = f".reg .pred p; .reg .b64 a, b; setp.ne.b32 p, $3, 0; mov.b64 b, {{$2, {op.b_high:#x}}};"
+    if not a_in_registers:
+        setup += f" mov.b64 a, {{$1, {op.a_high:#x}}};"
+    immediates = [] if op.a.is_integer else [1, 1]
+    if op.a.bits == 16:
+        immediates += [op.transpose_b] if a_in_registers else [op.transpose_a, op.transpose_b]
+    operands = ["$0", "$1" if a_in_registers else "a", "b", "p", *(str(int(value)) for value in immediates)]
+    mnemonic = f"wgmma.mma_async.sync.aligned.m64n{op.n}k{32 // op.a.bytes}.{accumulator}.{inputs}"
+    return f"{{{setup} {mnemonic} {', '.join(operands)};}}"
+
+
+def _coordinates(first: int, rank: int) -> str:
+    return "{" + ", ".join(f"${first + axis}" for axis in range(rank)) + "}"
+
+
+def _matrix_text(op: Instruction, operands: list[Operand]) -> str | None:
+    match op:
+        case isa.Mma():
+            accumulator, inputs = _matrix_types(op.a, op.b)
+            return f"mma.sync.aligned.m16n8k{op.k}.row.col.{accumulator}.{inputs}.{accumulator} $0, $1, $2, $0;"
+        case isa.LoadMatrix():
+            return f"ldmatrix.sync.aligned.m8n8.x{op.count}{'.trans' * op.transposed}.shared.b16 $0, [$1];"
+        case isa.StoreMatrix():
+            return f"stmatrix.sync.aligned.m8n8.x{op.count}{'.trans' * op.transposed}.shared.b16 [$0], $1;"
+        case isa.Wgmma():
+            return _wgmma(op, isinstance(operands[1], Registers))
+        case isa.WgmmaFence():
+            return "wgmma.fence.sync.aligned;"
+        case isa.WgmmaCommit():
+            return "wgmma.commit_group.sync.aligned;"
+        case isa.WgmmaWait():
+            return f"wgmma.wait_group.sync.aligned {op.pending};"
+        case isa.PinRegisters():
+            return ""
+        case isa.SetRegisters():
+            return f"setmaxnreg.{'inc' if op.increase else 'dec'}.sync.aligned.u32 {op.count};"
+    return None
+
+
+def _copy_text(op: Instruction) -> str | None:
+    match op:
+        case isa.AsyncCopy():
+            return f"cp.async.{'cg' if op.size == 16 else 'ca'}.shared.global [$0], [$1], {op.size}, $2;"
+        case isa.AsyncCopyCommit():
+            return "cp.async.commit_group;"
+        case isa.AsyncCopyWait():
+            return f"cp.async.wait_group {op.pending};"
+        case isa.TensorLoad():
+            mnemonic = f"cp.async.bulk.tensor.{op.rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+            return f"{mnemonic} [$0], [$1, {_coordinates(3, op.rank)}], [$2];"
+        case isa.TensorStore():
+            start, operation = ("cp.reduce", f".{op.reduce.value}") if op.reduce else ("cp", "")
+            mnemonic = f"{start}.async.bulk.tensor.{op.rank}d.global.shared::cta{operation}.bulk_group"
+            return f"{mnemonic} [$1, {_coordinates(2, op.rank)}], [$0];"
+        case isa.PrefetchDescriptor():
+            return "prefetch.tensormap [$0];"
+        case isa.BulkCommit():
+            return "cp.async.bulk.commit_group;"
+        case isa.BulkWait():
+            return f"cp.async.bulk.wait_group{'.read' * op.reads_only} {op.pending};"
+        case isa.ProxyFence():
+            return "fence.proxy.async.shared::cta;"
+    return None
+
+
+def _mbarrier_text(op: Instruction) -> str | None:
+    match op:
+        case isa.MbarrierInit():
+            return "mbarrier.init.shared::cta.b64 [$0], $1;"
+        case isa.MbarrierArrive():
+            return "mbarrier.arrive.shared::cta.b64 _, [$0];"
+        case isa.MbarrierExpect():
+            return "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;"
+        case isa.MbarrierWait():
+            return "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra again;}"
+    return None
+
+
+def issue(printer: Printer, stmt: Issue) -> Term:
+    op = stmt.instruction
+    operands = [_operand(printer, operand) for operand in stmt.operands]
+    text = _copy_text(op) or _mbarrier_text(op) or _matrix_text(op, operands)
+    if text is None:
+        raise UnsupportedError(f"CUDA has no instruction {type(op).__name__}", stmt.span)
+    if operands and isinstance(first := operands[0], Registers):
+        operands[0] = dataclasses.replace(first, access="=" if isinstance(op, isa.LoadMatrix) else "+")
+    if isinstance(op, isa.AsyncCopy):
+        source, wanted = operands[1], stmt.operands[2]
+        assert isinstance(source, Term) and isinstance(wanted, Expr)
+        operands[1] = call("(const void*)__cvta_generic_to_global", (source,), None)
+        operands[2] = choose(printer.term(wanted), literal(op.size), literal(0))
+    name = "".join(f"_{c.lower()}" if c.isupper() else c for c in type(op).__name__).lstrip("_")
+    return inline(printer.dialect, text, *operands, kind="ordered" if isinstance(op, isa.Mma) else "memory", name=name)

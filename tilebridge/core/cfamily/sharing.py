@@ -1,0 +1,103 @@
+"""Turns the terms of one statement into text, with a temporary for each that is shared or long.
+
+A risky term is computed only where the program would certainly compute it. One that lies behind a guard gets its
+temporary behind that guard, and the guard then prints as an `if`.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+from tilebridge.core.cfamily.names import Names
+from tilebridge.core.cfamily.terms import TYPE_NAMES, Level, Term
+from tilebridge.core.ir import Var
+
+INDENT = "  "
+_LONGEST_INLINE = 100
+Text: TypeAlias = tuple[str, Level]
+
+
+def _walk(roots: Iterable[Term], operands: Callable[[Term], Sequence[Term]]) -> Iterator[Term]:
+    """Each distinct term, operands first."""
+    seen: set[Term] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        term, expanded = stack.pop()
+        if expanded:
+            yield term
+        elif term not in seen:
+            seen.add(term)
+            stack.append((term, True))
+            stack.extend((arg, False) for arg in reversed(operands(term)))
+
+
+class Renderer:
+    """Serves one statement, since a load may not be reused after it."""
+
+    def __init__(self, roots: Sequence[Term], names: Names, variables: Mapping[Var, str]) -> None:
+        self._roots = roots
+        self._names = names
+        self._variables = variables
+        self.terms = list(_walk(roots, lambda term: term.args))
+        self._uses = Counter([*roots, *(arg for term in self.terms for arg in term.args)])
+        self._certain: dict[Term, tuple[Term, ...]] = {}
+        for term in self.terms:
+            if term.arms:
+                then, otherwise = (_walk([arm], self._certain_operands) for arm in term.arms)
+                in_both = set(otherwise)
+                self._certain[term] = (term.args[0], *(inner for inner in then if inner in in_both))
+
+    def _certain_operands(self, term: Term) -> Sequence[Term]:
+        return self._certain.get(term, term.args)
+
+    def render(self) -> tuple[list[str], list[str]]:
+        """The lines that must come first, and the text of each root."""
+        known: dict[Term, Text] = {}
+        lines: list[str] = []
+        self._region([term for term in self.terms if not term.risky], known, lines)
+        self._region(self._roots, known, lines)
+        return lines, [known[root][0] for root in self._roots]
+
+    def _region(self, roots: Sequence[Term], known: dict[Term, Text], lines: list[str]) -> list[Term]:
+        """Adds to `known` all that `roots` certainly compute, and returns those terms."""
+        reached = _walk(roots, lambda term: () if term in known else self._certain_operands(term))
+        added = [term for term in reached if term not in known]
+        for term in added:
+            text = self._guarded(term, known, lines) if term.arms else self._filled(term, known)
+            wanted = self._uses[term] > 1 or (len(text[0]) > _LONGEST_INLINE and term not in self._roots)
+            if wanted and term.args and term.dtype and not text[0].isidentifier():
+                name = self._names.temporary()
+                lines.append(f"const {TYPE_NAMES[term.dtype]} {name} = {text[0]};")
+                text = name, Level.ATOM
+            known[term] = text
+        return added
+
+    def _filled(self, term: Term, known: Mapping[Term, Text]) -> Text:
+        if term.var is not None:
+            return self._variables[term.var], Level.ATOM
+        texts = [known[arg] for arg in term.args]
+        needs = term.needs or (Level.CHOICE,) * len(texts)
+        operands = [text if level >= need else f"({text})" for (text, level), need in zip(texts, needs, strict=True)]
+        return term.template.format(*operands), term.level
+
+    def _guarded(self, term: Term, known: dict[Term, Text], lines: list[str]) -> Text:
+        assert term.arms and term.dtype
+        values = {term.args[0]: known[term.args[0]]}
+        branches: list[list[str]] = [[], []]
+        for arm, branch in zip(term.arms, branches, strict=True):
+            added = self._region([arm], known, branch)
+            values[arm] = known[arm]
+            for inner in added:
+                del known[inner]
+        if not any(branches):
+            return self._filled(term, values)
+        name = self._names.temporary()
+        lines.append(f"{TYPE_NAMES[term.dtype]} {name};")
+        openings = (f"if ({values[term.args[0]][0]}) {{", "} else {")
+        for opening, arm, branch in zip(openings, term.arms, branches, strict=True):
+            lines.append(opening)
+            lines.extend(INDENT + line for line in (*branch, f"{name} = {values[arm][0]};"))
+        lines.append("}")
+        return name, Level.ATOM
