@@ -142,7 +142,7 @@ class Integers:
         within = binary(self.get(count, unsigned(max(carrier(count).bits, 32))), "<", bits)
         if keeps_sign:
             return binary(value, operator, choose(within, amount, literal(bits - 1)))
-        return choose(within, binary(value, operator, amount), literal(0, value.dtype))
+        return choose(within, binary(value, operator, binary(amount, "&", bits - 1)), literal(0, value.dtype))
 
     def _whole(self, node: Apply) -> Term:
         """A node that needs the whole of its operands."""

@@ -1,7 +1,8 @@
 """Turns the terms of one statement into text, with a temporary for each that is shared or long.
 
 A risky term is computed only where the program would certainly compute it. One that lies behind a guard gets its
-temporary behind that guard, and the guard then prints as an `if`.
+temporary behind that guard, and the guard then prints as an `if`. One that lies behind several is computed beforehand,
+if any of them holds; it prints behind each only where those guards themselves contain guarded loads.
 """
 
 from __future__ import annotations
@@ -11,11 +12,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from tilebridge.core.cfamily.names import Names
-from tilebridge.core.cfamily.terms import TYPE_NAMES, Level, Term
+from tilebridge.core.cfamily.terms import TYPE_NAMES, Level, Term, choose, literal, prefix, verbatim
 from tilebridge.core.ir import Var
+from tilebridge.core.ir.dtypes import boolean
 
 INDENT = "  "
 _LONGEST_INLINE = 100
+_ALWAYS = literal(True, boolean)
 Text: TypeAlias = tuple[str, Level]
 
 
@@ -56,9 +59,45 @@ class Renderer:
         """The lines that must come first, and the text of each root."""
         known: dict[Term, Text] = {}
         lines: list[str] = []
-        self._region([term for term in self.terms if not term.risky], known, lines)
+        certain = set(_walk(self._roots, self._certain_operands)) if self._certain else set(self.terms)
+        plain: dict[Term, None] = {}
+        for term in self.terms:
+            if not term.risky or (term in certain and not term.arms and all(arg in plain for arg in term.args)):
+                plain[term] = None
+        self._region(list(plain), known, lines)
+        for term, need in reversed(self._behind_several_guards(certain, known)):
+            early = choose(need, term, verbatim("0"))
+            self._certain[early], self._uses[early], self._uses[term] = (need,), 2, 1
+            self._region([early], known, lines)
+            known[term] = known[early]
         self._region(self._roots, known, lines)
         return lines, [known[root][0] for root in self._roots]
+
+    def _behind_several_guards(self, certain: set[Term], known: Mapping[Term, Text]) -> list[tuple[Term, Term]]:
+        """Those terms, users first, each with the condition under which the program computes it."""
+        found: list[tuple[Term, Term]] = []
+        ways: dict[Term, dict[Term | None, None]] = {}  # None is a way past a guard that is not known yet.
+        for term in reversed([term for term in self.terms if term not in known]):
+            need, *others = (_ALWAYS,) if term in certain else ways[term]
+            for other in others:
+                need = self._joined(need, "||", other)
+            if others and need and term.dtype:
+                found.append((term, need))
+            guard = term.args[0] if term.args[0] in known else None
+            tests = (guard, guard and prefix("!", guard, boolean))
+            guarded = [(arm, self._joined(need, "&&", test)) for arm, test in zip(term.arms or (), tests, strict=False)]
+            for arg, way in [*guarded, *((arg, need) for arg in (term.args[:1] if term.arms else term.args))]:
+                ways.setdefault(arg, {})[way] = None
+        return found
+
+    def _joined(self, left: Term | None, operator: str, right: Term | None) -> Term | None:
+        if left is None or right is None:
+            return None
+        if left is _ALWAYS and operator == "&&":
+            return right
+        joined = Term(f"{{}} {operator} {{}}", boolean, (left, right), Level.LOGIC, (Level.COMPARISON,) * 2)
+        self._uses[joined] = 2
+        return joined
 
     def _region(self, roots: Sequence[Term], known: dict[Term, Text], lines: list[str]) -> list[Term]:
         """Adds to `known` all that `roots` certainly compute, and returns those terms."""
