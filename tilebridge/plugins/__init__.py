@@ -1,7 +1,7 @@
 """Hook specifications and the registry of plugins. `hooks` is the manual for writing one."""
 
-from tilebridge.plugins.hooks import hookimpl
 from tilebridge.plugins.discovery import registry
+from tilebridge.plugins.hooks import hookimpl
 
 register = registry.register
 unregister = registry.unregister

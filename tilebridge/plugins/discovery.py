@@ -77,7 +77,7 @@ class Registry:
         try:
             self._manager.register(plugin, name)
             self._manager.check_pending()
-            targets = getattr(plugin, "tilebridge_targets", tuple)()
+            targets: Iterable[Target] = getattr(plugin, "tilebridge_targets", tuple)()
             for target in targets:
                 if target.name in self._targets:
                     raise ValueError(f"the target {target.name} belongs to {self._targets[target.name][1]}")

@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Only the tests use PyTorch. On Linux, PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu gets its small build.
+TORCH ?= torch==2.13.0
+
+.PHONY: demo test lint
+
+demo: .venv/.demo
+	$(BIN)/tilebridge demo
+
+test: lint
+	$(BIN)/pytest -n 2
+
+lint: .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# Without a GPU the demo runs on the simulator, which needs no extra.
+.venv/.demo: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.$(if $(shell command -v nvidia-smi),[cuda])'
+	touch $@
+
+.venv/.test: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[dev]' '$(TORCH)'
+	touch $@

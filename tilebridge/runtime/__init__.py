@@ -1,0 +1,1 @@
+"""From a program to a call: compiling, caching, checking arguments and launching."""

@@ -1,0 +1,197 @@
+"""One description for NumPy, PyTorch and DLPack arrays and our own. Describing an array never copies it."""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilebridge.core.errors import ArgumentError, TargetError
+from tilebridge.core.ir import DType
+from tilebridge.core.ir.dtypes import DTYPES
+from tilebridge.core.ir.ops import Array
+from tilebridge.plugins import registry
+from tilebridge.plugins.devices import HOST, Device, Memory, Place
+from tilebridge.runtime import destinations, dlpack
+
+_PINNED_KINDS = (3, 11)
+"""DLPack's kinds for host memory that a GPU's driver has pinned."""
+
+
+class View(NamedTuple):
+    """Strides count elements. `dtype` is a name, and need not be one that kernels have."""
+
+    owner: object
+    address: int
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    place: Place
+    writable: bool = True
+
+
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def footprint(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The number of elements from an array's first to its last."""
+    return 1 + sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)) if all(shape) else 0
+
+
+def host_run(address: int, count: int, dtype: DType) -> Array:
+    """Host memory as a flat array that does not own it."""
+    if not count:
+        return np.empty(0, dtype.numpy)
+    interface = {"version": 3, "data": (address, False), "shape": (count * dtype.bytes,), "typestr": "|u1"}
+    return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype.numpy)
+
+
+def strided(run: Array, shape: Sequence[int], strides: Sequence[int]) -> Array:
+    return np.ndarray(shape, run.dtype, run.view(np.uint8), strides=[stride * run.itemsize for stride in strides])
+
+
+class DeviceArray:
+    """An array in a device's memory, for users with no array library. `to_device` makes one."""
+
+    def __init__(self, device: Device, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
+        self.device = device
+        self.shape = shape
+        self._dtype = dtype
+        self._strides = strides
+        self._count = footprint(shape, strides)
+        size = max(self._count * dtype.bytes, 1)
+        self._memory = memory_of(device)
+        self._storage = self._memory.allocate(size) if self._memory else np.empty(size, np.uint8)
+        self.address = self._storage.ctypes.data if isinstance(self._storage, np.ndarray) else self._storage.address
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._dtype.numpy
+
+    def view(self) -> View:
+        return View(self, self.address, self._dtype.name, self.shape, self._strides, self.device.place)
+
+    def numpy(self) -> Array:
+        """A copy on the host, taken when the device has finished its work."""
+        run = np.empty(self._count, self.dtype)
+        if self._memory and run.size:
+            self._memory.download(run.ctypes.data, self.address, run.nbytes)
+        elif run.size:
+            run[:] = host_run(self.address, self._count, self._dtype)
+        return strided(run, self.shape, self._strides)
+
+    def fill(self, dense: Array) -> None:
+        """Overwrites the memory from the first element to the last with that of a contiguous host array."""
+        if dense.size != self._count or dense.dtype != self.dtype or not dense.flags.c_contiguous:
+            raise ArgumentError(f"{self} takes {self._count} contiguous elements of its own dtype")
+        if self._memory and dense.size:
+            self._memory.upload(self.address, dense.ctypes.data, dense.nbytes)
+        elif dense.size:
+            host_run(self.address, self._count, self._dtype)[:] = dense.reshape(-1)
+
+    def __repr__(self) -> str:
+        return f"DeviceArray({self._dtype}{list(self.shape)} on {self.device.name})"
+
+
+def memory_of(device: Device) -> Memory | None:
+    """None for a device that works on host arrays."""
+    if device.place == HOST:
+        return None
+    memory: Memory | None = registry.hook.tilebridge_memory(device=device)
+    if memory is None:
+        raise TargetError(f"the backend {device.target.backend} cannot allocate memory", hint="Pass every array in.")
+    return memory
+
+
+def to_device(array: object, target: str | None = None) -> DeviceArray:
+    """A row-major copy of a host array on the target's device; with no target, on the best device present."""
+    try:
+        view = describe(array)
+    except (TypeError, BufferError) as error:
+        raise ArgumentError(f"to_device cannot take this array: {error}") from error
+    if view.place != HOST:
+        raise ArgumentError("to_device takes a host array, and this one is on a device already")
+    if view.dtype not in DTYPES:
+        raise ArgumentError(f"kernels have no dtype {view.dtype}", hint=f"They have {', '.join(DTYPES)}.")
+    dtype = DTYPES[view.dtype]
+    if not isinstance(array, np.ndarray):
+        array = strided(host_run(view.address, footprint(view.shape, view.strides), dtype), view.shape, view.strides)
+    result = DeviceArray(destinations.select(target, None)[1], dtype, view.shape, dense_strides(view.shape))
+    result.fill(np.ascontiguousarray(array))
+    return result
+
+
+def is_torch(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def describe(value: Any) -> View:
+    """Raises TypeError for what is no array, and BufferError for an array whose memory a kernel cannot use."""
+    if isinstance(value, DeviceArray):
+        return value.view()
+    if isinstance(value, np.ndarray):
+        if not value.dtype.isnative or any(stride % (value.itemsize or 1) for stride in value.strides):
+            raise BufferError("its bytes are swapped, or its strides are not whole elements")
+        strides = tuple(stride // (value.itemsize or 1) for stride in value.strides)
+        return View(value, value.ctypes.data, value.dtype.name, value.shape, strides, HOST, value.flags.writeable)
+    if not hasattr(value, "__dlpack_device__"):
+        raise TypeError(f"a {type(value).__name__} is no NumPy, PyTorch or DLPack array")
+    try:
+        kind, ordinal = value.__dlpack_device__()
+        place = HOST if kind in (HOST.kind, *_PINNED_KINDS) else Place(int(kind), ordinal)
+        if is_torch(value):
+            if value.is_neg() or value.layout != sys.modules["torch"].strided:
+                raise BufferError("it is sparse, or a lazily negated view")
+            dtype = str(value.dtype).removeprefix("torch.")
+            return View(value, value.data_ptr(), dtype, tuple(value.shape), value.stride(), place)
+        found = dlpack.export(value, current_stream(place))
+    except (RuntimeError, ValueError) as error:
+        raise BufferError(str(error)) from error
+    strides = dense_strides(found.shape) if found.strides is None else found.strides
+    return View(found.capsule, found.address, found.dtype, found.shape, strides, place, found.writable)
+
+
+def torch_device(place: Place) -> Any:
+    """PyTorch's name for a place, if PyTorch is imported and can use it. It calls every GPU "cuda"."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return None
+    if place == HOST:
+        return torch.device("cpu")
+    its_kind = 10 if torch.version.hip else 2
+    return torch.device("cuda", place.ordinal) if place.kind == its_kind and torch.cuda.is_available() else None
+
+
+def current_stream(place: Place) -> int:
+    """PyTorch's current stream where it is in use, and else the default stream."""
+    torch = sys.modules.get("torch")
+    if place == HOST or torch is None or not torch.cuda.is_initialized() or torch_device(place) is None:
+        return 0
+    return int(torch._C._cuda_getCurrentRawStream(place.ordinal))
+
+
+def stream_reader(place: Place, like: object) -> Callable[[], int]:
+    """`current_stream`, with as little work as a call with arrays such as `like` allows."""
+    if place != HOST and is_torch(like) and torch_device(place) is not None:
+        return functools.partial(sys.modules["torch"]._C._cuda_getCurrentRawStream, place.ordinal)
+    return functools.partial(current_stream, place)
+
+
+def allocator(
+    device: Device, like: Any, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> Callable[[], Any]:
+    """Makes uninitialised arrays of the library of `like`. With None, that is PyTorch on a GPU that it can use."""
+    if is_torch(like) or (like is None and device.place != HOST and torch_device(device.place) is not None):
+        torch = sys.modules["torch"]
+        where = torch_device(device.place) if like is None else like.device
+        return functools.partial(torch.empty_strided, shape, strides, dtype=getattr(torch, dtype.name), device=where)
+    if device.place == HOST and not isinstance(like, DeviceArray):
+        return lambda: strided(np.empty(footprint(shape, strides), dtype.numpy), shape, strides)
+    return functools.partial(DeviceArray, device, dtype, shape, strides)

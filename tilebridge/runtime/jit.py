@@ -1,0 +1,226 @@
+"""The `jit` decorator, for factories of programs and for functions that take tensors themselves."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, overload
+
+from tilebridge.core.errors import ArgumentError, Span
+from tilebridge.core.ir import Program
+from tilebridge.core.ir.dtypes import DTYPES
+from tilebridge.core.options import Options
+from tilebridge.plugins import registry
+from tilebridge.plugins.templates import Template, TensorType
+from tilebridge.runtime import destinations, environment
+from tilebridge.runtime.arrays import describe
+from tilebridge.runtime.captures import Captures, freeze
+from tilebridge.runtime.compiler import to_program
+from tilebridge.runtime.dispatch import tensor_key
+from tilebridge.runtime.kernel import JITKernel, with_outputs
+from tilebridge.runtime.memo import remember
+from tilebridge.runtime.pass_configs import to_options
+
+
+class _Made(NamedTuple):
+    """A kernel, and what its function saw. `inputs` gives each input's position among the function's parameters."""
+
+    kernel: JITKernel
+    captures: Captures
+    inputs: tuple[int, ...] = ()
+
+
+class JITFunction:
+    """Calling a factory gives its kernel. Calling a function that takes tensors runs its kernel on them."""
+
+    def __init__(
+        self, function: Callable[..., Any], out_idx: int | Sequence[int] | None, target: str | None, options: Options
+    ) -> None:
+        functools.update_wrapper(self, function)
+        self.function = function
+        self.out_idx = out_idx
+        self.target = target
+        self.options = options
+        self._signature = inspect.signature(function)
+        self._made: dict[Hashable, _Made] = {}
+        self._families: dict[Hashable, list[_Made]] = {}
+
+    def __repr__(self) -> str:
+        return f"<jit {self.function.__name__}{self._signature}>"
+
+    @functools.cached_property
+    def template(self) -> Template | None:
+        template: Template | None = registry.ask_frontends("tilebridge_template", function=self.function)
+        return template
+
+    @property
+    def _span(self) -> Span | None:
+        code = getattr(inspect.unwrap(self.function), "__code__", None)
+        return code and Span(code.co_filename, code.co_firstlineno)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.template is None:
+            return self.compile(*args, **kwargs)
+        try:
+            key, values = self._read(*args, **kwargs)
+            made = self._made[key]
+        except Exception:  # A first call, arrays of another library than PyTorch, or a mistake.
+            made = None
+        if made is None or not made.captures.unchanged():
+            made, values = self._find(args, kwargs)
+        return made.kernel(*[values[position] for position in made.inputs])
+
+    def with_target(self, target: str | None) -> JITFunction:
+        """The same function, for another target."""
+        return JITFunction(self.function, self.out_idx, target, self.options)
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> Program:
+        """The program for these arguments. A function that takes tensors also takes their named sizes instead."""
+        if self.template is None:
+            self._bind(args, kwargs)
+            return with_outputs(to_program(self.function(*args, **kwargs)), self.out_idx)
+        parameters = self._signature.parameters
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        sizes = {name: value for name, value in kwargs.items() if name not in parameters and not takes_any}
+        named = {name: value for name, value in kwargs.items() if name not in sizes}
+        arguments = self._bind(args, named, optional={*self.template.tensors, *self.template.scalars})
+        return with_outputs(self.template.specialize(self._types(arguments, strict=False), sizes), self.out_idx)
+
+    def compile(self, /, *args: Any, **kwargs: Any) -> JITKernel:
+        """The kernel for these arguments, which are as for `trace`."""
+        target = destinations.requested(self.target)
+        if self.template is not None:
+            kernel = JITKernel(self.trace(*args, **kwargs), target, self.options)
+            return kernel.build() if target else kernel
+        key = (target, freeze(args), freeze(kwargs))
+        made = self._made.get(key)
+        if made is None or not made.captures.unchanged():
+            kernel = JITKernel(self.trace(*args, **kwargs), target, self.options)
+            captures = Captures(self.function, [*args, *kwargs.values()])
+            made = remember(self._made, key, _Made(kernel.build() if target else kernel, captures))
+        return made.kernel
+
+    def par_compile(
+        self, configs: Iterable[Mapping[str, Any] | Sequence[Any]], num_workers: int | None = None
+    ) -> list[JITKernel]:
+        """Compiles for several sets of arguments, with the device's compiler running in threads."""
+        from concurrent.futures import ThreadPoolExecutor
+
+        target = destinations.requested(self.target)
+        programs = [self.trace(**each) if isinstance(each, Mapping) else self.trace(*each) for each in configs]
+        with ThreadPoolExecutor(num_workers) as pool:
+            return list(pool.map(JITKernel.build, [JITKernel(each, target, self.options) for each in programs]))
+
+    def get_kernel_source(self, /, *args: Any, **kwargs: Any) -> str:
+        return self.compile(*args, **kwargs).get_kernel_source()
+
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any], optional: Iterable[str] = ()) -> dict[str, Any]:
+        try:
+            bound = self._signature.bind_partial(*args, **kwargs)
+        except TypeError as error:
+            raise ArgumentError(f"{self.function.__name__}: {error}", self._span) from None
+        bound.apply_defaults()
+        if missing := [name for name in self._signature.parameters if name not in {*bound.arguments, *optional}]:
+            raise ArgumentError(f"{self.function.__name__} is missing {', '.join(map(repr, missing))}", self._span)
+        return dict(bound.arguments)
+
+    def _types(self, arguments: Mapping[str, Any], strict: bool) -> dict[str, Any]:
+        """The arguments as a template takes them. Unless `strict`, it may be given type objects of its own."""
+        assert self.template
+        result = {name: value for name, value in arguments.items() if name not in self.template.scalars}
+        for name, value in result.items():
+            if name not in self.template.tensors or value is None:
+                continue
+            try:
+                view = describe(value)
+            except (TypeError, BufferError) as error:
+                if strict or isinstance(error, BufferError):
+                    raise ArgumentError(f"argument {name!r} cannot be a tensor: {error}", self._span) from None
+                continue
+            if view.dtype not in DTYPES:
+                raise ArgumentError(f"argument {name!r} has dtype {view.dtype}, which kernels do not have", self._span)
+            result[name] = TensorType(DTYPES[view.dtype], view.shape, view.strides)
+        return result
+
+    def _find(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[_Made, list[Any]]:
+        """Takes a kernel that accepts these tensors, or traces a new one."""
+        assert self.template
+        arguments = self._bind(args, kwargs)
+        values, types = list(arguments.values()), self._types(arguments, strict=True)
+        target = destinations.requested(self.target)
+        family_key = (target, freeze([each.dtype if isinstance(each, TensorType) else each for each in types.values()]))
+        exact_key = (family_key, tuple(each for each in types.values() if isinstance(each, TensorType)))
+        made = self._made.get(exact_key)
+        if made is None or not made.captures.unchanged():
+            family = [each for each in self._families.get(family_key, ()) if each.captures.unchanged()]
+            made = next((each for each in family if each.kernel.accepts(*[values[at] for at in each.inputs])), None)
+            if made is None:
+                made = self._specialize(types, target)
+                # A kernel with no run-time size fits one set of shapes, and the exact key finds it.
+                remember(self._families, family_key, [*family, made] if made.kernel.signature.sizes else family)
+            remember(self._made, exact_key, made)
+        try:
+            quick_key = self._read(*args, **kwargs)[0]
+        except (AttributeError, TypeError):
+            return made, values
+        return remember(self._made, quick_key, made), values
+
+    def _specialize(self, types: Mapping[str, Any], target: str | None) -> _Made:
+        assert self.template
+        kernel = JITKernel(with_outputs(self.template.specialize(types, {}), self.out_idx), target, self.options)
+        positions = {name: position for position, name in enumerate(self._signature.parameters)}
+        inputs = tuple(positions[param.name] for param in kernel.signature.inputs)
+        constants = [value for value in types.values() if not isinstance(value, TensorType)]
+        return _Made(kernel, Captures(self.function, constants), inputs)
+
+    @functools.cached_property
+    def _read(self) -> Callable[..., tuple[Hashable, Sequence[Any]]]:
+        """A generated function with the same parameters, which gives a key for PyTorch tensors, and the arguments."""
+        assert self.template
+        parameters = self._signature.parameters.values()
+        names = list(self._signature.parameters)
+        key = "".join(
+            f"None if {name} is None else ({tensor_key(name)}), "
+            if name in self.template.tensors
+            else f"_tb_({name}), "
+            for name in names
+            if name not in self.template.scalars
+        )
+        key += "" if self.target else "_tb_target_(), "
+        bare = inspect.Signature([each.replace(default=each.empty, annotation=each.empty) for each in parameters])
+        scope: dict[str, Any] = {"_tb_": freeze, "_tb_target_": environment.target}
+        exec(f"def read{bare}: return ({key}), ({''.join(f'{name}, ' for name in names)})", scope)
+        read = scope["read"]
+        optional = [each for each in parameters if each.default is not each.empty]
+        read.__defaults__ = tuple(each.default for each in optional if each.kind is not each.KEYWORD_ONLY)
+        read.__kwdefaults__ = {each.name: each.default for each in optional if each.kind is each.KEYWORD_ONLY}
+        return read  # type: ignore[no-any-return]
+
+
+@overload
+def jit(func: Callable[..., Any], /, **settings: Any) -> JITFunction: ...
+
+
+@overload
+def jit(func: None = None, /, **settings: Any) -> Callable[[Callable[..., Any]], JITFunction]: ...
+
+
+def jit(func: Any = None, /, **settings: Any) -> Any:
+    """Decorates a factory that returns a program, or a function that takes the kernel's tensors itself.
+
+    The settings are those of `compile`: `out_idx`, `target`, `pass_configs` and `compile_flags`.
+    """
+    known = ("out_idx", "target", "pass_configs", "compile_flags")
+    ignored = ("execution_backend", "target_host", "verbose")
+    if unknown := [name for name in settings if name not in (*known, *ignored)]:
+        raise ArgumentError(f"jit has no setting {unknown[0]!r}", hint=f"It takes {', '.join(known)}.")
+    out_idx, target, pass_configs, compile_flags = map(settings.get, known)
+    options = to_options(pass_configs, compile_flags)
+
+    def decorate(function: Any) -> JITFunction | JITKernel:
+        if inspect.isfunction(function) or hasattr(function, "cache_info"):
+            return JITFunction(function, out_idx, target, options)
+        return JITKernel(with_outputs(to_program(function), out_idx), target, options)
+
+    return decorate if func is None else decorate(func)

@@ -1,0 +1,210 @@
+"""Timing on the device's own clock, and the profiler that TileLang programs expect of a kernel."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import statistics
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tilebridge.core.errors import ArgumentError
+from tilebridge.core.ir import DType
+from tilebridge.core.ir.ops import Array
+from tilebridge.plugins import registry
+from tilebridge.plugins.devices import HOST, Device, Timer
+from tilebridge.runtime import arrays, destinations
+
+if TYPE_CHECKING:
+    from tilebridge.runtime.kernel import JITKernel
+
+
+class HostTimer:
+    """For a device whose launches have finished when they return."""
+
+    def mark(self, stream: int) -> object:
+        return time.perf_counter()
+
+    def seconds(self, start: Any, end: Any) -> float:
+        return float(end - start)
+
+    def flush_cache(self, stream: int) -> None:
+        """The host's caches are left as they are."""
+
+
+@functools.cache
+def timer_of(device: Device) -> Timer:
+    timer: Timer | None = None if device.place == HOST else registry.hook.tilebridge_timer(device=device)
+    return timer or HostTimer()
+
+
+def measure(
+    function: Callable[[], object], device: Device, runs: int, reset: Callable[[], object] = tuple
+) -> list[float]:
+    """The seconds of each run. `reset` and a flush of the device's cache come before each, and are not timed."""
+    timer, stream = timer_of(device), arrays.current_stream(device.place)
+    marks = []
+    # Give the host a head start, so that no run waits between its first mark and its launch.
+    for _ in range(8):
+        timer.flush_cache(stream)
+    for _ in range(runs):
+        reset()
+        timer.flush_cache(stream)
+        start = timer.mark(stream)
+        function()
+        marks.append((start, timer.mark(stream)))
+    return [timer.seconds(*pair) for pair in marks]
+
+
+def _current_device(target: str | None) -> Device:
+    device = destinations.select(target, None)[1]
+    torch = sys.modules.get("torch")
+    if device.place != HOST and torch and arrays.torch_device(device.place) is not None:
+        return destinations.select(target, device.place._replace(ordinal=torch.cuda.current_device()))[1]
+    return device
+
+
+def do_bench(
+    fn: Callable[[], object],
+    warmup: float = 25,
+    rep: float = 100,
+    _n_warmup: int = 0,
+    _n_repeat: int = 0,
+    quantiles: Sequence[float] | None = None,
+    backend: str = "event",
+    return_mode: str = "mean",
+    target: str | None = None,
+) -> Any:
+    """The milliseconds that `fn` takes on the device, over about `rep` ms after `warmup` ms, or over the given counts.
+
+    Every `backend` is timed by device events, with the cache flushed before each run.
+    """
+    summaries: dict[str, Any] = {"mean": statistics.mean, "median": statistics.median, "min": min, "max": max}
+    if return_mode not in summaries:
+        raise ArgumentError(f"return_mode is {return_mode!r}", hint=f"It is one of {', '.join(summaries)}.")
+    device = _current_device(target)
+    fn()
+    each = max(1e3 * min(measure(fn, device, 2)), 0.02)
+    measure(fn, device, _n_warmup or int(warmup / each))
+    times = [1e3 * seconds for seconds in measure(fn, device, _n_repeat or max(int(rep / each), 1))]
+    if quantiles is None:
+        return summaries[return_mode](times)
+    found = np.quantile(times, quantiles).tolist()
+    return found if len(found) > 1 else found[0]
+
+
+class TensorSupplyType(enum.Enum):
+    Integer = 1
+    Uniform = 2
+    Normal = 3
+    Randn = 4
+    Zero = 5
+    One = 6
+    Auto = 7
+
+
+def _supply(kind: TensorSupplyType, dtype: DType, count: int, random: np.random.Generator) -> Array:
+    if kind in (TensorSupplyType.Zero, TensorSupplyType.One):
+        return np.full(count, kind is TensorSupplyType.One).astype(dtype.numpy)
+    if kind is TensorSupplyType.Integer or not dtype.is_float:
+        low, high = (-2, 2) if dtype.is_float else dtype.limits
+        return random.integers(max(low, -2), min(high, 2) + 1, count, np.int8).astype(dtype.numpy)
+    if kind in (TensorSupplyType.Normal, TensorSupplyType.Randn):
+        return random.standard_normal(count, np.float32).astype(dtype.numpy)
+    return (2 * random.random(count, np.float32) - 1).astype(dtype.numpy)
+
+
+def _on_host(value: Any) -> Array:
+    if arrays.is_torch(value):
+        return np.asarray(value.detach().cpu().double())
+    return np.asarray(value.numpy() if isinstance(value, arrays.DeviceArray) else value).astype(np.float64)
+
+
+class Profiler:
+    """Makes inputs for a kernel, as PyTorch tensors if that is imported, and checks or times the kernel on them."""
+
+    def __init__(self, kernel: JITKernel, supply: TensorSupplyType) -> None:
+        self.kernel = kernel
+        self.supply = supply
+
+    def inputs(self, sizes: Mapping[str, int] | None = None) -> list[Any]:
+        """`sizes` gives the run-time sizes and scalars by name."""
+        signature, device = self.kernel.signature, _current_device(self.kernel.target)
+        needed = {size.slot: size.name for size in signature.sizes}
+        needed |= {param.slot: param.name for param in signature.inputs if not param.extents}
+        if missing := [name for name in needed.values() if name not in (sizes or {})]:
+            hint = "Pass input_tensors, or give it in dynamic_symbolic_constraints."
+            raise ArgumentError(f"the profiler cannot choose a value for {missing[0]}", signature.span, hint)
+        slots = [(sizes or {}).get(needed.get(slot, ""), 0) for slot in range(signature.slot_count)]
+        random = np.random.default_rng(0)
+        return [
+            self._array(device, param.dtype, *param.layout(slots), random) if param.extents else slots[param.slot]
+            for param in signature.inputs
+        ]
+
+    def _array(
+        self,
+        device: Device,
+        dtype: DType,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        random: np.random.Generator,
+    ) -> Any:
+        run = _supply(self.supply, dtype, arrays.footprint(shape, strides), random)
+        if (where := arrays.torch_device(device.place)) is not None:
+            torch = sys.modules["torch"]
+            tensor = torch.from_numpy(run.view(np.uint8)).to(where).view(getattr(torch, dtype.name))
+            return tensor.as_strided(shape, strides)
+        if device.place == HOST:
+            return arrays.strided(run, shape, strides)
+        result = arrays.DeviceArray(device, dtype, shape, strides)
+        result.fill(run)
+        return result
+
+    def assert_allclose(
+        self,
+        reference_program: Callable[..., Any],
+        input_tensors: Sequence[Any] | None = None,
+        atol: float = 1e-2,
+        rtol: float = 1e-2,
+        max_mismatched_ratio: float = 0.01,
+    ) -> None:
+        """Raises AssertionError if more than the given share of any output differs from the reference's."""
+        inputs = self.inputs() if input_tensors is None else input_tensors
+        results = [reference_program(*inputs), self.kernel(*inputs)]
+        expected, actual = ([*each] if isinstance(each, list | tuple) else [each] for each in results)
+        outputs = self.kernel.signature.outputs
+        if not outputs or len(expected) != len(outputs):
+            raise AssertionError(f"the kernel returns {len(outputs)} outputs, and the reference {len(expected)}")
+        for param, ours, theirs in zip(outputs, map(_on_host, actual), map(_on_host, expected), strict=True):
+            if ours.shape != theirs.shape:
+                raise AssertionError(f"{param.name} has shape {ours.shape}, and the reference's {theirs.shape}")
+            wrong = ~np.isclose(ours, theirs, rtol, atol, equal_nan=True)
+            if wrong.sum() > max_mismatched_ratio * wrong.size:
+                first = tuple(np.argwhere(wrong)[0].tolist())
+                raise AssertionError(
+                    f"{wrong.sum()} of {wrong.size} elements of {param.name} differ; "
+                    f"at {first} it has {ours[first]}, and the reference {theirs[first]}"
+                )
+
+    def do_bench(
+        self,
+        func: Callable[..., object] | None = None,
+        warmup: float = 25,
+        rep: float = 100,
+        n_warmup: int = 0,
+        n_repeat: int = 0,
+        input_tensors: Sequence[Any] | None = None,
+        backend: str = "event",
+        quantiles: Sequence[float] | None = None,
+        return_mode: str = "mean",
+        dynamic_symbolic_constraints: Mapping[str, int] | None = None,
+    ) -> Any:
+        """The milliseconds of the kernel, or of `func` on the same inputs."""
+        inputs = self.inputs(dynamic_symbolic_constraints) if input_tensors is None else input_tensors
+        run = functools.partial(func or self.kernel, *inputs)
+        return do_bench(run, warmup, rep, n_warmup, n_repeat, quantiles, backend, return_mode, self.kernel.target)

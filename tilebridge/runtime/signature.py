@@ -1,0 +1,266 @@
+"""What a program demands of its arguments, and what a call's arguments say of its sizes.
+
+The values of a call lie in numbered slots: the parameters (a tensor's is its address), the scratch buffers, the sizes
+that are not parameters, and last the device's number of units.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tilebridge.core.effects import Mode, accesses
+from tilebridge.core.errors import ArgumentError, ProgramError, Span
+from tilebridge.core.ir import Buffer, DType, Expr, Op, Program, SizeFacts, Sum, Var, is_op
+from tilebridge.core.ir.program import LARGEST_SIZE
+from tilebridge.runtime.arrays import View, dense_strides, describe
+from tilebridge.runtime.formulas import Formulas
+
+_LARGEST_DIVISOR = 16
+_INT32_MAX = (1 << 31) - 1
+
+
+def slots_of(program: Program) -> dict[Buffer | Var, int]:
+    """The slot after these holds the number of units."""
+    holders = dict.fromkeys((*program.params, *program.scratch, *program.sizes))
+    return {holder: slot for slot, holder in enumerate(holders)}
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter:
+    """A parameter or a scratch buffer. `extents` is None for a scalar, and else gives the shape and the strides."""
+
+    name: str
+    slot: int
+    dtype: DType
+    span: Span | None
+    extents: Formulas | None = None
+    rank: int = 0
+    written: bool = False
+
+    def error(self, message: str, hint: str = "") -> ArgumentError:
+        return ArgumentError(f"argument {self.name!r} {message}", self.span, hint)
+
+    def layout(self, slots: Sequence[Any]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        values = self.extents.function(slots) if self.extents else ()
+        return values[: self.rank], values[self.rank :]
+
+    def view(self, value: object) -> View:
+        try:
+            return describe(value)
+        except TypeError as error:
+            raise self.error(f"must be a tensor, but {error}") from None
+        except BufferError as error:
+            raise self.error(f"cannot be used in place: {error}", "Pass a plain copy of it.") from None
+
+    def number(self, value: Any) -> int | float:
+        """A scalar argument as a Python number that the dtype can hold."""
+        try:
+            if self.dtype.is_float and not isinstance(value, str | bytes):
+                return float(value)
+            number = operator.index(value.item() if hasattr(value, "item") else value)
+        except (TypeError, ValueError, RuntimeError, OverflowError):
+            raise self.error(f"must be a scalar of {self.dtype}, but is a {type(value).__name__}") from None
+        low, high = self.dtype.limits
+        if not low <= number <= high:
+            raise self.error(f"is {number}, which {self.dtype} cannot hold", f"Its range is {low} to {high}.")
+        return number
+
+
+@dataclass(frozen=True)
+class Size:
+    name: str
+    slot: int
+    high: int
+    aligns: bool
+    """Whether it is part of an innermost extent or a stride, so that its divisor decides how rows are aligned."""
+    is_stride: bool
+
+    def facts(self, value: int) -> SizeFacts:
+        """Coarse, so that few variants serve all sizes."""
+        if self.is_stride and value == 1:
+            return SizeFacts(1, 1)
+        divisor = min(value & -value or _LARGEST_DIVISOR, _LARGEST_DIVISOR) if self.aligns else 1
+        return SizeFacts(min(value, 1), _INT32_MAX if value <= _INT32_MAX else LARGEST_SIZE, divisor)
+
+
+class _Source(NamedTuple):
+    """An extent of an input that is linear in one size, given the sizes `known`."""
+
+    size: int
+    tensor: Parameter
+    position: int
+    known: frozenset[int]
+
+
+class Signature:
+    def __init__(self, program: Program) -> None:
+        self.name = program.name
+        self.span = program.span
+        slots = slots_of(program)
+        body = [stmt for kernel in program.kernels for stmt in kernel.body]
+        written = {access.buffer.storage for access in accesses(body) if access.mode is not Mode.READ}
+        self.slot_count = len(slots) + 1
+        self.parameters = [_parameter(param, slots, written, program.span) for param in program.params]
+        self.scratch = [_parameter(buffer, slots, written, program.span) for buffer in program.scratch]
+        self.outputs = [self.parameters[position] for position in program.outputs]
+        self.inputs = [param for param in self.parameters if param.slot not in program.outputs]
+        self.tensors = [param for param in self.parameters if param.extents]
+        self.allocated = [*dict.fromkeys(self.outputs), *self.scratch]
+        shapes = {var for tensor in program.tensors for extent in tensor.shape for var in extent.free}
+        rows = [extent for tensor in program.tensors for extent in (*tensor.shape[-1:], *tensor.strides)]
+        aligning = {var for extent in rows for var in extent.free}
+        self.sizes = [
+            Size(var.name, slots[var], min(var.high, LARGEST_SIZE), var in aligning, var not in shapes)
+            for var in program.sizes
+        ]
+        extents = [extent for buffer in (*program.tensors, *program.scratch) for extent in _extents(buffer)]
+        shaping = {slots[var] for extent in extents for var in extent.free}
+        self.shaping = [param for param in self.inputs if param.slot in shaping]
+        """The scalars that some buffer's shape depends on."""
+        self._sources = [
+            _Source(slots[var], param, position, frozenset(slots[other] for other in extent.free - {var}))
+            for param in self.inputs
+            if isinstance(buffer := program.params[param.slot], Buffer)
+            for position, extent in enumerate(_extents(buffer))
+            for var in sorted(extent.free, key=slots.__getitem__)
+            if _is_linear(extent, var)
+        ]
+        self._sources.sort(key=lambda source: source.position >= source.tensor.rank)
+        self._innermost = {
+            slots[var] for tensor in program.tensors for step in tensor.strides[-1:] for var in step.free
+        }
+
+    def __str__(self) -> str:
+        return f"{self.name}({', '.join(param.name for param in self.inputs)})"
+
+    def arrange(self, positional: Sequence[object], named: Mapping[str, object]) -> list[object]:
+        """The arguments in the order of `inputs`."""
+        rest = [param.name for param in self.inputs[len(positional) :]]
+        returned = ", ".join(param.name for param in self.outputs)
+        hint = f"The call allocates and returns {returned}." if returned else ""
+        if len(positional) > len(self.inputs):
+            problem = f"takes {len(self.inputs)} arguments, but got {len(positional)}"
+        elif unknown := [name for name in named if name not in rest]:
+            problem = f"got an unknown or repeated argument {unknown[0]!r}"
+        elif missing := [name for name in rest if name not in named]:
+            problem = f"is missing {', '.join(map(repr, missing))}"
+        else:
+            return [*positional, *(named[name] for name in rest)]
+        raise ArgumentError(f"{self} {problem}", self.span, hint)
+
+    def match(self, views: Mapping[int, View], scalars: Mapping[int, int | float]) -> list[Any]:
+        """Checks the inputs, which are keyed by slot. Returns the slots, with the sizes and scalars filled in."""
+        tensors = [(param, views[param.slot]) for param in self.inputs if param.extents]
+        for param, view in tensors:
+            _check_kind(param, view)
+        slots: list[Any] = [scalars.get(slot, 0) for slot in range(self.slot_count)]
+        origins = self._solve(views, slots, set(scalars))
+        for param, view in tensors:
+            _check_layout(param, view, slots, origins)
+        for size in self.sizes:
+            if not 0 <= slots[size.slot] <= size.high:
+                message = f"the size {size.name} is {slots[size.slot]}, outside its range of 0 to {size.high}"
+                raise ArgumentError(message, self.span)
+        return slots
+
+    def _solve(self, views: Mapping[int, View], slots: list[Any], known: set[int]) -> list[str]:
+        """Reads each size from the first extent that fixes it, and says which that was."""
+        names = {size.slot: size.name for size in self.sizes}
+        origins = [f"{names[slot]} = {slots[slot]}" for slot in sorted(known & names.keys())]
+        unfixed = set()
+        while True:
+            source = next(
+                (s for s in self._sources if s.size not in known and s.known <= known and s not in unfixed), None
+            )
+            if source is None:
+                break
+            view, rank = views[source.tensor.slot], source.tensor.rank
+            value = _invert(source, (*view.shape, *view.strides)[source.position], slots)
+            if value is None or (source.position >= rank and not _matters(view, source.position - rank)):
+                unfixed.add(source)
+                continue
+            slots[source.size] = value
+            known.add(source.size)
+            kind = f"axis {source.position}" if source.position < rank else f"stride {source.position - rank}"
+            origins.append(f"{names[source.size]} = {value} from {kind} of {source.tensor.name}")
+        for size in self.sizes:
+            if size.slot not in known:
+                if not any(source.size == size.slot and size.is_stride for source in unfixed):
+                    hint = "Use it alone as an extent of an input, or make it a scalar parameter."
+                    raise ProgramError(f"no argument of {self} tells the size {size.name}", self.span, hint)
+                slots[size.slot] = self.likely(size)
+        return origins
+
+    def likely(self, size: Size) -> int:
+        """A value with the facts that most calls have."""
+        return 1 if size.is_stride and size.slot in self._innermost else _LARGEST_DIVISOR
+
+    @functools.cached_property
+    def likely_facts(self) -> tuple[SizeFacts, ...]:
+        return tuple(size.facts(self.likely(size)) for size in self.sizes)
+
+
+def _extents(buffer: Buffer) -> tuple[Expr, ...]:
+    return (*buffer.shape, *buffer.strides)
+
+
+def _parameter(holder: Buffer | Var, slots: Mapping[Any, int], written: set[Buffer], span: Span | None) -> Parameter:
+    if isinstance(holder, Var):
+        return Parameter(holder.name, slots[holder], holder.dtype, span)
+    if unknown := [var.name for extent in _extents(holder) for var in extent.free if var not in slots]:
+        raise ProgramError(f"no argument tells the size {unknown[0]} of {holder.name}", holder.span or span)
+    extents = Formulas.of(_extents(holder), slots)
+    slot, rank = slots[holder], len(holder.shape)
+    return Parameter(holder.name, slot, holder.dtype, holder.span or span, extents, rank, holder in written)
+
+
+def _is_linear(extent: Expr, var: Var) -> bool:
+    users = [arg for arg in extent.args if var in arg.free]
+    additive = isinstance(extent, Sum) or any(is_op(extent, op) for op in (Op.ADD, Op.SUB, Op.CAST))
+    if additive or (is_op(extent, Op.MUL) and len(users) == 1):
+        return all(_is_linear(arg, var) for arg in users)
+    return extent is var
+
+
+def _invert(source: _Source, actual: int, slots: list[Any]) -> int | None:
+    """The size that gives this extent, rounded down. None if the extent does not vary with it."""
+    assert source.tensor.extents
+    samples = []
+    for value in (1, 0):
+        slots[source.size] = value
+        samples.append(source.tensor.extents.function(slots)[source.position])
+    slope = samples[0] - samples[1]
+    return (actual - samples[1]) // slope if slope else None
+
+
+def _matters(view: View, axis: int) -> bool:
+    """Libraries report any stride for an axis that is never stepped along."""
+    return view.shape[axis] > 1 and all(view.shape)
+
+
+def _check_kind(param: Parameter, view: View) -> None:
+    if view.dtype != param.dtype.name:
+        hint = "Arguments are never converted. Convert it first, or compile the kernel for its dtype."
+        raise param.error(f"has dtype {view.dtype}, but must have {param.dtype}", hint)
+    if len(view.shape) != param.rank:
+        raise param.error(f"has rank {len(view.shape)} (shape {view.shape}), but must have rank {param.rank}")
+    if param.written and not view.writable:
+        raise param.error("is read-only, but the kernel writes to it", "Pass a writable array.")
+    if any(stride < 0 and _matters(view, axis) for axis, stride in enumerate(view.strides)):
+        raise param.error(f"has negative strides {view.strides}", "Pass a contiguous copy.")
+
+
+def _check_layout(param: Parameter, view: View, slots: Sequence[Any], origins: Sequence[str]) -> None:
+    shape, strides = param.layout(slots)
+    sizes = f"Here {'; '.join(origins)}." if origins else ""
+    if view.shape != shape:
+        raise param.error(f"has shape {view.shape}, but must have {shape}", sizes)
+    if any(view.strides[axis] != strides[axis] and _matters(view, axis) for axis in range(param.rank)):
+        dense = "Arguments are never copied. Pass a contiguous one, or declare the parameter with strides."
+        raise param.error(
+            f"has strides {view.strides}, but must have {strides}", dense if strides == dense_strides(shape) else sizes
+        )
