@@ -1,0 +1,54 @@
+"""The settings of the simulator. They apply to the calls within a `with configure(...)` block."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from tilebridge.backends.sim.profile import Profile
+from tilebridge.core.errors import ArgumentError
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    seed: int = 0
+    """Decides the schedule. With 0, waves stay together wherever they can, which is fastest; other seeds part them."""
+    checks: bool = True
+    """Looks for races, early uses, missing fences and uninitialised reads. The other checks are always made."""
+    step_limit: int = 100_000
+    """The most iterations that a thread may spend in one run of a `while` loop."""
+    units: int = 3
+    """The number of multiprocessors that a persistent kernel is told of."""
+    resident_threads: int = 1 << 15
+    """How many threads run at once. Later blocks start when these have ended."""
+    profile: Profile | None = None
+    """Receives the counts of memory accesses."""
+
+    def __post_init__(self) -> None:
+        for name, least in (("seed", 0), ("step_limit", 1), ("units", 1), ("resident_threads", 1)):
+            value = getattr(self, name)
+            if not isinstance(value, int) or value < least:
+                raise ArgumentError(f"the simulator's {name} must be an integer of at least {least}, not {value!r}")
+
+
+_current: contextvars.ContextVar[Settings] = contextvars.ContextVar("settings")
+
+
+def current() -> Settings:
+    return _current.get(Settings())
+
+
+@contextlib.contextmanager
+def configure(**changes: Any) -> Iterator[Settings]:
+    """Changes fields of `Settings` for the calling thread."""
+    known = [field.name for field in dataclasses.fields(Settings)]
+    if unknown := sorted(changes.keys() - known):
+        raise ArgumentError(f"the simulator has no setting {unknown[0]!r}", hint=f"It has: {', '.join(known)}.")
+    token = _current.set(dataclasses.replace(current(), **changes))
+    try:
+        yield current()
+    finally:
+        _current.reset(token)
