@@ -13,7 +13,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from tilebridge.core.errors import UnsupportedError
 from tilebridge.core.ir import (
@@ -24,7 +23,6 @@ from tilebridge.core.ir import (
     Body,
     Break,
     Buffer,
-    Const,
     DType,
     Expr,
     If,
@@ -46,10 +44,8 @@ from tilebridge.core.ir import (
     walk,
 )
 from tilebridge.core.ir.dtypes import DTYPES, uint32, unsigned
+from tilebridge.core.passes.context import Context
 from tilebridge.core.target import AtomicRule, Machine
-
-if TYPE_CHECKING:
-    from tilebridge.core.passes.context import Context
 
 COMBINERS = {
     AtomicOp.ADD: Op.ADD,
@@ -84,24 +80,23 @@ def _view(buffer: Buffer, dtype: DType) -> Buffer:
     return Buffer.dense(f"{buffer.name}_{dtype}", dtype, buffer.space, (extent,), buffer.span, buffer.storage)
 
 
-def _with_operands_fixed(stmt: Atomic) -> tuple[list[Stmt], Atomic]:
+def with_operands_fixed(stmt: Atomic) -> tuple[list[Stmt], Atomic]:
     """Evaluates the operands once, before any of the steps that stand for the atomic can change what they read."""
     lets: list[Stmt] = []
 
     def fixed(name: str, value: Expr, mask: Expr) -> Expr:
-        if isinstance(value, Const | Var):
+        if not value.reads_memory:
             return value
-        if value.reads_memory:
-            value = select(mask, value, 0)
+        value = select(mask, value, 0)
         var = Var.like(name, value)
         lets.append(Let(var, value, span=stmt.span))
         return var
 
     mask = fixed("wanted", stmt.mask, TRUE)
-    offset = fixed("cell", stmt.indices[0], mask)
+    indices = tuple(fixed("cell", index, mask) for index in stmt.indices)
     values = tuple(fixed("operand", value, mask) for value in stmt.values)
     expected = None if stmt.expected is None else fixed("expected", stmt.expected, mask)
-    return lets, dataclasses.replace(stmt, indices=(offset,), values=values, expected=expected, mask=mask)
+    return lets, dataclasses.replace(stmt, indices=indices, values=values, expected=expected, mask=mask)
 
 
 def _retrying(stmt: Atomic, word: DType, attempts: Callable[[Buffer], Body], old: Callable[[Expr], list[Expr]]) -> Body:
@@ -133,7 +128,7 @@ def _updated(stmt: Atomic, old: Expr, value: Expr) -> Expr:
 
 def swap_loop(stmt: Atomic, word: DType, can_load: bool) -> Body:
     """Any atomic whose elements lie within one `word`, by compare-and-swap on that word."""
-    lets, stmt = _with_operands_fixed(stmt)
+    lets, stmt = with_operands_fixed(stmt)
     dtype, span = stmt.buffer.dtype, stmt.span
     bits, cells, per_word = unsigned(dtype.bits), _view(stmt.buffer, word), word.bits // dtype.bits
     offset = stmt.indices[0] // per_word
@@ -170,7 +165,7 @@ def extremum_by_integers(stmt: Atomic) -> Body:
     ones. That already puts -0.0 below 0.0. A NaN operand becomes the NaN that loses every comparison. A NaN in memory
     with the other sign would win them all, so it is replaced by compare-and-swap.
     """
-    lets, stmt = _with_operands_fixed(stmt)
+    lets, stmt = with_operands_fixed(stmt)
     dtype, span, (offset,), (value,) = stmt.buffer.dtype, stmt.span, stmt.indices, stmt.values
     word, signed, is_max = unsigned(dtype.bits), DTYPES[f"int{dtype.bits}"], stmt.op is AtomicOp.MAX
     words, integers = _view(stmt.buffer, word), _view(stmt.buffer, signed)
@@ -221,12 +216,18 @@ class _Legaliser:
                 stmt.span,
                 f"It would need a {dtype.bits}-bit compare-and-swap. Use a dtype of 32 bits or fewer.",
             )
+        if word.bits > dtype.bits and self._context.alignment(stmt.buffer) < word.bytes:
+            raise UnsupportedError(
+                f"an atomic {op.value} on {dtype} needs {stmt.buffer.name} to start at a multiple of 16 bytes",
+                stmt.span,
+                f"{self._machine.target.name} updates it through {word.bits}-bit words. Pass an aligned tensor.",
+            )
         self._context.note(stmt.span, f"atomic {op.value} on {dtype}: no instruction, so a compare-and-swap loop")
         can_load = find_rule(self._machine, AtomicOp.LOAD, word, space) is not None
         return walk.transform(swap_loop(stmt, word, can_load), self.rewrite)
 
     def _split(self, stmt: Atomic, width: int) -> Body:
-        body, stmt = _with_operands_fixed(stmt)
+        body, stmt = with_operands_fixed(stmt)
         for start in range(0, stmt.width, width):
             values, results = stmt.values[start : start + width], stmt.results[start : start + width]
             part = dataclasses.replace(stmt, indices=(stmt.indices[0] + start,), values=values, results=results)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import TYPE_CHECKING
 
 from tilebridge.core.errors import UnsupportedError
 from tilebridge.core.ir import (
@@ -27,10 +26,8 @@ from tilebridge.core.ir import (
     walk,
 )
 from tilebridge.core.ir.dtypes import unsigned
+from tilebridge.core.passes.context import Context
 from tilebridge.core.target import Machine
-
-if TYPE_CHECKING:
-    from tilebridge.core.passes.context import Context
 
 
 def source_lane(stmt: Shuffle, own: Expr, lanes: int) -> Expr:

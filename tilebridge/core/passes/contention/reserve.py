@@ -1,0 +1,172 @@
+"""Reserves a range for a whole `Parallel` loop where it adds integers and uses the old values.
+
+The loop is cut in two at the atomic. The first half ranks the updates of each cell in shared memory, one atomic for
+each cell then adds their total, and the second half takes that atomic's old value plus the rank.
+
+Legality: the results are those of the serial order in which a block's updates of a cell follow each other by rank. The
+points of the loop run in no order, so all may stop at the atomic, unless they wait for each other. The combined atomic
+has the order and scope of those it replaces, and barriers keep it after all that preceded them and before all that
+followed. It is skipped only for a cell that no point updated.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from tilebridge.core import loops
+from tilebridge.core.effects import accesses
+from tilebridge.core.ir import (
+    INDEX,
+    TRUE,
+    Atomic,
+    AtomicOp,
+    Body,
+    Expr,
+    If,
+    Kernel,
+    Let,
+    Order,
+    Parallel,
+    Scope,
+    Space,
+    Stmt,
+    Store,
+    Var,
+    cast,
+    const,
+    select,
+    walk,
+)
+from tilebridge.core.ir.dtypes import int32
+from tilebridge.core.passes.atomics import with_operands_fixed
+from tilebridge.core.passes.contention.destinations import (
+    Destination,
+    Site,
+    cell,
+    destinations,
+    differs,
+    element,
+    may_wait,
+    points,
+    shared_room,
+    size,
+)
+from tilebridge.core.passes.context import Context
+
+_POINTS_PER_CELL = 2
+_MOST_POINTS_PER_THREAD = 32
+"""Each point keeps a few registers across the cut."""
+
+
+def reserve(kernel: Kernel, context: Context) -> Kernel:
+    changes: dict[Stmt, Body] = {}
+    room = shared_room(kernel, context)
+    for destination in destinations(kernel, context):
+        for site in destination.sites:
+            loop, cells = site.parallel, size(destination.buffer.shape)
+            if loop is None or loop in changes or not _is_ticket(site):
+                continue
+            window = min(cells.high, points(loop) // _POINTS_PER_CELL, room // destination.accumulator.bytes)
+            reason = _obstacle(site, loop, kernel, context)
+            if window < max(cells.low, 1):
+                reason = "the loop has too few updates for each cell"
+            if reason is not None:
+                context.note(site.atomic.span, f"no range of {destination.buffer.name} is reserved: {reason}")
+                continue
+            context.note(site.atomic.span, f"each block reserves one range for each cell of {destination.buffer.name}")
+            room -= window * destination.accumulator.bytes
+            reserved = _Cut(destination, site, loop, window, context).statements()
+            changes[loop] = (
+                reserved if cells.high <= window else (If(cells <= window, reserved, (loop,), span=loop.span),)
+            )
+    return dataclasses.replace(kernel, body=walk.transform(kernel.body, changes.get)) if changes else kernel
+
+
+def _is_ticket(site: Site) -> bool:
+    atomic = site.atomic
+    return atomic.op is AtomicOp.ADD and atomic.buffer.dtype.is_integer and len(atomic.results) == 1
+
+
+def _obstacle(site: Site, loop: Parallel, kernel: Kernel, context: Context) -> str | None:
+    writes = context.effects(loop).writes
+    if not site.runs_once_per_point():
+        return "a point may run it more than once, or leave early"
+    if may_wait(kernel, context):
+        return "threads may wait for each other"
+    if any(access.buffer.space is Space.LOCAL and access.buffer.storage in writes for access in accesses((loop,))):
+        return "the loop changes a variable of its thread"
+    return "the loop is too long" if points(loop) > _MOST_POINTS_PER_THREAD * kernel.threads else None
+
+
+class _Cut:
+    def __init__(self, destination: Destination, site: Site, loop: Parallel, window: int, context: Context) -> None:
+        self._site, self._loop, self._context = site, loop, context
+        self._span = site.atomic.span
+        name = f"{destination.buffer.name}_reserved"
+        self._table = context.temporary(name, destination.accumulator, Space.SHARED, (window,), self._span)
+
+    def statements(self) -> Body:
+        ranking, finishing = self._halves(self._loop.body)
+        return (
+            loops.parallel(self._table.extents, self._clear, self._span),
+            dataclasses.replace(self._loop, body=ranking),
+            loops.parallel(self._table.extents, self._claim, self._span),
+            dataclasses.replace(self._loop, body=finishing),
+        )
+
+    def _clear(self, position: Sequence[Var]) -> Body:
+        return (Store(self._table, tuple(position), const(0, self._table.dtype), span=self._span),)
+
+    def _claim(self, position: Sequence[Var]) -> Body:
+        atomic, table = self._site.atomic, self._table
+        total, start, (step,) = Var("total", table.dtype), Var("start", atomic.buffer.dtype), atomic.values
+        never_zero = step.low > 0 and step.high * points(self._loop) < 1 << table.dtype.bits
+        claim = dataclasses.replace(
+            atomic,
+            indices=element(atomic.buffer, position[0]),
+            values=(cast(total, start.dtype),),
+            results=(start,),
+            mask=differs(total, const(0, table.dtype)) if never_zero else TRUE,
+        )
+        keep = Store(table, tuple(position), cast(start, table.dtype), span=self._span)
+        return Let(total, table[position[0]], span=self._span), claim, keep
+
+    def _halves(self, body: Body) -> tuple[Body, Body]:
+        """What runs before the combined atomic, and what runs after it."""
+        at = next(i for i, stmt in enumerate(body) if stmt is self._site.atomic or stmt in self._site.path)
+        holder = body[at]
+        before, after = self._branch(holder) if isinstance(holder, If) else self._atomic()
+        before, after = (*body[:at], *before), (*after, *body[at + 1 :])
+        wanted = walk.used(after)
+        bound = [var for stmt in before if not walk.bodies(stmt) for var in walk.bound(stmt) if var in wanted]
+        saves, restores = [], []
+        for var in dict.fromkeys(bound):
+            dtype = int32 if var.dtype is INDEX and int32.limits[0] <= var.low <= var.high < 1 << 31 else var.dtype
+            extents = [extent.high for extent in self._loop.extents]
+            kept = self._context.temporary(var.name, dtype, Space.FRAGMENT, extents, self._span)
+            saves.append(Store(kept, self._loop.vars, cast(var, dtype), span=self._span))
+            restores.append(Let(var, cast(kept[self._loop.vars], var.dtype), span=self._span))
+        return (*before, *saves), (*restores, *after)
+
+    def _branch(self, branch: If) -> tuple[Body, Body]:
+        condition, then, otherwise = branch.condition, branch.then, branch.otherwise
+        if self._site.atomic not in walk.statements(then):
+            condition, then, otherwise = ~condition, otherwise, then
+        lets: Body = ()
+        if condition.reads_memory:
+            taken = Var.like("taken", condition)
+            lets, condition = (Let(taken, condition, span=branch.span),), taken
+        before, after = self._halves(then)
+        return (*lets, If(condition, before, span=branch.span)), (If(condition, after, otherwise, span=branch.span),)
+
+    def _atomic(self) -> tuple[Body, Body]:
+        lets, atomic = with_operands_fixed(self._site.atomic)
+        table, (old,) = self._table, atomic.results
+        number, inside = cell(atomic)
+        wanted: Expr = atomic.mask & inside
+        rank, step = Var("rank", table.dtype), cast(atomic.values[0], table.dtype)
+        ranked = Atomic(
+            AtomicOp.ADD, table, (number,), (step,), (rank,), Order.RELAXED, Scope.BLOCK, mask=wanted, span=self._span
+        )
+        return (*lets, ranked), (Let(old, cast(select(wanted, table[number] + rank, 0), old.dtype), span=self._span),)
