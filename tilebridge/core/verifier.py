@@ -110,8 +110,8 @@ class _Checker:
             self.seen.add(node)
             self.node(node)
         for field in dataclasses.fields(stmt):
-            value = () if field.metadata else getattr(stmt, field.name)
-            for item in value if isinstance(value, tuple) else (value,):
+            operand = () if field.metadata else getattr(stmt, field.name)
+            for item in operand if isinstance(operand, tuple) else (operand,):
                 if isinstance(item, Region):
                     self.require(not self.is_flat, f"a region of {item.buffer} is left at thread level")
                     self.require(len(item.extents) == len(item.origin), f"a region of {item.buffer} has two ranks")

@@ -118,8 +118,9 @@ def empty(*shape: object, dtype: object = "float32") -> Tile:
     builder = current()
     if builder.launch is not None:
         raise invalid("T.empty is inside T.Kernel", "Move it before the kernel.")
-    if len(shape) == 2 and not values.is_scalar(shape[1]):
-        shape, dtype = shape[:1], shape[1]
-    tile = declaration(shape[0] if len(shape) == 1 else shape, dtype).make(builder.take_name("output"), here())
+    extents = list(shape)
+    if len(extents) == 2 and not values.is_scalar(extents[1]):
+        dtype = extents.pop()
+    tile = declaration(extents[0] if len(extents) == 1 else extents, dtype).make(builder.take_name("output"), here())
     builder.signature.allocated.append(tile)
     return tile

@@ -60,9 +60,10 @@ class Nest:
             self.builder.emit(_serial(self.vars, domain, body, self.span))
 
     def _is_private(self, body: ir.Body) -> bool:
-        """Whether it only sets local buffers from outside the fragments. Every thread then needs every iteration."""
+        """Whether it only fills local arrays, and from no fragment. Every thread then needs every iteration."""
         effects = [stmt for stmt in walk.statements(body) if isinstance(stmt, ir.Store | ir.Atomic | ir.Print)]
-        if not effects or not all(isinstance(s, ir.Store) and s.buffer.space is Space.LOCAL for s in effects):
+        filled = [stmt.buffer for stmt in effects if isinstance(stmt, ir.Store) and stmt.buffer.space is Space.LOCAL]
+        if len(filled) < len(effects) or all(buffer.size == 1 for buffer in filled):
             return False
         return all(buffer.space is not Space.FRAGMENT for buffer in walk.buffers(body))
 

@@ -177,7 +177,8 @@ def _limits(dtype: object) -> tuple[float, float]:
     import ml_dtypes
 
     kind = dtypes.dtype(dtype).stored
-    largest = float(ml_dtypes.finfo(kind.numpy).max) if kind.is_float else 0
+    describe: Callable[[object], Any] = ml_dtypes.finfo
+    largest = float(describe(kind.numpy).max) if kind.is_float else 0
     return (-largest, largest) if kind.is_float else kind.limits
 
 

@@ -75,7 +75,7 @@ class Signature:
             if not isinstance(item, Tile) or item not in self.allocated or sum(other is item for other in items) > 1:
                 hint = "Return only tensors from T.empty, each once. Arguments are written in place."
                 raise ProgramError(f"{self.source.name} cannot return `{item!r}`", self.source.span(), hint)
-        return [item.buffer for item in items]
+        return [item.buffer for item in items if isinstance(item, Tile)]
 
 
 def _check_complete(program: ir.Program, builder: Builder) -> None:

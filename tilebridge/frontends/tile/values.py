@@ -272,11 +272,10 @@ def power(base: object, exponent: object) -> Value:
     """A whole, constant exponent multiplies, which is exact for integers and holds for negative bases."""
     value = as_value(base)
     if isinstance(exponent, int) and 0 <= exponent <= 64:
-        result = ir.const(1, _counted(value.expr).dtype)
-        for step, bit in enumerate(f"{exponent:b}"):
-            factor = _counted(value.expr)
-            result = factor if step == 0 and bit == "1" else result * result * (factor if bit == "1" else 1)
-        return Value(result, value.is_index)
+        result = factor = _counted(value.expr)
+        for bit in f"{exponent:b}"[1:]:
+            result = result * result * factor if bit == "1" else result * result
+        return Value(result if exponent else ir.const(1, factor.dtype), value.is_index)
     if not promote([base, exponent])[0][0].dtype.is_float:
         hint = "Use `1 << n` for a power of two, or cast the base to a float."
         raise invalid("an integer power needs a constant exponent from 0 to 64", hint)
