@@ -13,7 +13,8 @@ from tilebridge.core.ir import Descriptor, DType, Expr, Instruction, Issue, Run,
 from tilebridge.core.ir.dtypes import float32, int32, uint32
 
 
-def _operand(printer: Printer, operand: Expr | Run | Descriptor) -> Operand:
+def _operand(printer: Printer, operand: Expr | Run | Descriptor, accumulates: bool) -> Operand:
+    """Registers are untyped words, except those of an accumulator."""
     if isinstance(operand, Descriptor):
         return verbatim(f"&{printer.name(operand)}")
     if isinstance(operand, Expr):
@@ -23,7 +24,7 @@ def _operand(printer: Printer, operand: Expr | Run | Descriptor) -> Operand:
         return printer.term(address(buffer, operand.offset), uint32)
     if buffer.space is Space.GLOBAL:
         return printer.pointer_to(buffer, operand.offset)
-    word = buffer.dtype if buffer.dtype.bits == 32 else uint32
+    word = buffer.dtype if accumulates and buffer.dtype.bits == 32 else uint32
     pointer = printer.pointer_to(buffer, operand.offset, None if word is buffer.dtype else TYPE_NAMES[word])
     return Registers(pointer, max(operand.count * buffer.dtype.bytes // 4, 1), word)
 
@@ -116,7 +117,8 @@ def _mbarrier_text(op: Instruction) -> str | None:
 
 def issue(printer: Printer, stmt: Issue) -> Term:
     op = stmt.instruction
-    operands = [_operand(printer, operand) for operand in stmt.operands]
+    accumulates = isinstance(op, isa.Mma | isa.Wgmma | isa.PinRegisters)
+    operands = [_operand(printer, operand, accumulates and not place) for place, operand in enumerate(stmt.operands)]
     text = _copy_text(op) or _mbarrier_text(op) or _matrix_text(op, operands)
     if text is None:
         raise UnsupportedError(f"CUDA has no instruction {type(op).__name__}", stmt.span)
