@@ -8,7 +8,25 @@ from tilebridge.backends import sim
 from tilebridge.backends.cuda.models import models
 from tilebridge.backends.cuda.targets import TARGETS
 from tilebridge.core.errors import Span
-from tilebridge.core.ir import Buffer, Descriptor, For, Issue, Space, Store, ThreadKernel, Var, cast, const, index
+from tilebridge.core.ir import (
+    TRUE,
+    Atomic,
+    AtomicOp,
+    Break,
+    Buffer,
+    Descriptor,
+    For,
+    If,
+    Issue,
+    Space,
+    Store,
+    ThreadKernel,
+    Var,
+    While,
+    cast,
+    const,
+    index,
+)
 from tilebridge.core.ir.dtypes import DTYPES
 
 HOPPER = TARGETS["sm_90a"]
@@ -87,6 +105,20 @@ def loop(extent, body):
     """`body` is a function of the counter."""
     counter = Var.below("i", extent)
     return For(counter, index(extent), flat([body(counter)]), unroll=isinstance(extent, int))
+
+
+def atomic(op, buffer, position, *values, result=None, expected=None, **fields):
+    def typed(value):
+        return const(value, buffer.dtype) if isinstance(value, int | float) else cast(value, buffer.dtype)
+
+    results = () if result is None else (result,)
+    compared = None if expected is None else typed(expected)
+    return Atomic(op, buffer, (index(position),), tuple(map(typed, values)), results, expected=compared, **fields)
+
+
+def spin(flag, position, until, **fields):
+    seen = Var("seen", flag.dtype)
+    return While(TRUE, (atomic(AtomicOp.LOAD, flag, position, result=seen, **fields), If(seen >= until, (Break(),))))
 
 
 def issue(instruction, *operands):

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tilebridge.backends.sim.accesses import Access, Kind
 from tilebridge.backends.sim.batch import Batch, is_widened
 from tilebridge.backends.sim.frames import run_starts
 from tilebridge.backends.sim.memory import Memory, piece_type
 from tilebridge.backends.sim.ordering import Message
-from tilebridge.backends.sim.shadow import Access, Kind
 from tilebridge.core.ir import Atomic, AtomicOp, DType, Op, Order, Scope
 from tilebridge.core.ir.ops import Array, compute
 

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from tilebridge.backends.sim.accesses import READ, WRITE, Access, Kind
 from tilebridge.backends.sim.frames import run_starts
 from tilebridge.backends.sim.memory import Memory, Window, piece_type
 from tilebridge.backends.sim.ordering import Ordering
 from tilebridge.backends.sim.registers import Registers
-from tilebridge.backends.sim.shadow import READ, WRITE, Access, Kind, Shadow
+from tilebridge.backends.sim.shadow import Shadow
 from tilebridge.core.errors import InternalError, Span
 from tilebridge.core.ir import Buffer, Space
 from tilebridge.core.ir.ops import Array

@@ -220,7 +220,8 @@ class _BarrierGate(Gate):
     def ready(self, batch: Batch, frame: Frame) -> Array:
         if self._stmt.name is None:
             arrived = batch.at_barrier.reshape(batch.blocks, -1)
-            complete: Array = arrived.any(axis=1) & (arrived | ~batch.alive.reshape(arrived.shape)).all(axis=1)
+            everyone = (arrived | ~batch.alive.reshape(arrived.shape)).all(axis=1)
+            complete = np.asarray(arrived.any(axis=1) & everyone)
             if complete.any():
                 batch.ordering.meet_blocks(complete)
                 batch.released.reshape(arrived.shape)[complete] = True

@@ -10,13 +10,13 @@ from typing import TypeVar
 import numpy as np
 
 from tilebridge.backends.sim import atomics
+from tilebridge.backends.sim.accesses import Access, Kind
 from tilebridge.backends.sim.batch import Batch
 from tilebridge.backends.sim.expressions import Plan
 from tilebridge.backends.sim.frames import Frame
 from tilebridge.backends.sim.memory import Memory, piece_type
 from tilebridge.backends.sim.ordering import Knowledge
 from tilebridge.backends.sim.queues import Queues
-from tilebridge.backends.sim.shadow import Access, Kind
 from tilebridge.core.ir import AtomicOp, Descriptor, Issue, Run, Scope, Space
 from tilebridge.core.ir.ops import Array
 from tilebridge.plugins.simulation import Location, Pieces, Queue, State, TensorView
@@ -206,7 +206,7 @@ class Threads:
         ends = [land]
         if shadow is not None:
             entry = shadow.record(batch, access, None if new is None else memory.get(access.offsets, access.size), new)
-            ends.append(functools.partial(shadow.complete, batch, entry))
+            ends.append(functools.partial(shadow.complete, batch, access.kind, entry))
         if queue is None:
             land(np.arange(len(access.threads)))
             return

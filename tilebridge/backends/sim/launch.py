@@ -9,13 +9,13 @@ from collections.abc import Mapping
 import numpy as np
 
 from tilebridge.backends.sim import settings
+from tilebridge.backends.sim.accesses import Kind
 from tilebridge.backends.sim.batch import Batch
 from tilebridge.backends.sim.frames import Frame
 from tilebridge.backends.sim.memory import global_windows
 from tilebridge.backends.sim.ordering import COLUMN_BITS, COLUMN_MASK, Clock
 from tilebridge.backends.sim.program import Program
 from tilebridge.backends.sim.scheduler import Scheduler
-from tilebridge.backends.sim.shadow import Kind
 from tilebridge.backends.sim.statements import Context
 from tilebridge.core.errors import ResourceError, Span
 from tilebridge.core.ir import Buffer, Descriptor, Expr, Instruction, ThreadKernel, Var

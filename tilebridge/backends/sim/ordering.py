@@ -126,6 +126,10 @@ class Ordering:
                 seen[lanes] = heard is not None and heard.covers(agents[lanes], times[lanes])
         return seen
 
+    def identity(self, threads: Array) -> tuple[Array, ...]:
+        """Keys that are all equal for two threads only if they have seen the same of other agents."""
+        return self._row[threads], self._block[threads], *(() if self._heard is None else (self._heard[threads],))
+
     def meet(self, threads: Array, groups: Array) -> None:
         """The threads of each group, all in one block, tell each other all they know."""
         starts = run_starts(groups)

@@ -18,7 +18,7 @@ from tilebridge.core.errors import Span
 from tilebridge.core.ir.ops import Array
 
 if TYPE_CHECKING:
-    from tilebridge.backends.sim.shadow import Kind
+    from tilebridge.backends.sim.accesses import Kind
 
 _SECTOR = 32
 _BANKS = 32
