@@ -21,10 +21,10 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 # Without a GPU the demo runs on the simulator, which needs no extra.
-.venv/.demo: pyproject.toml | $(BIN)/python
+.venv/.demo: pyproject.toml setup.py | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.$(if $(shell command -v nvidia-smi),[cuda])'
 	touch $@
 
-.venv/.test: pyproject.toml | $(BIN)/python
+.venv/.test: pyproject.toml setup.py | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[dev]' '$(TORCH)'
 	touch $@

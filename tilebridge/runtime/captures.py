@@ -82,7 +82,7 @@ class Captures:
     """
 
     def __init__(self, function: Any, arguments: Iterable[object] = ()) -> None:
-        self._package = (function.__module__ or "").partition(".")[0]
+        self._module: str = function.__module__ or ""
         self._entries: dict[tuple[int, str], tuple[Mapping[str, object], str, object]] = {}
         self._cells: list[tuple[CellType, object]] = []
         self._containers: list[tuple[object, Hashable]] = []
@@ -110,8 +110,8 @@ class Captures:
     def _is_library(self, module: str | None) -> bool:
         package = (module or "").partition(".")[0]
         if package == "tilebridge":
-            return ".examples." not in f"{module}." and ".bench." not in f"{module}."
-        if package == self._package:
+            return module != self._module
+        if package == self._module.partition(".")[0]:
             return False
         file = getattr(sys.modules.get(package), "__file__", None) or ""
         return package in sys.stdlib_module_names or "site-packages" in file or "dist-packages" in file

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -42,17 +43,14 @@ class JITFunction:
         self.out_idx = out_idx
         self.target = target
         self.options = options
+        # Asked now, while the scopes that postponed annotations refer to are still running.
+        self.template: Template | None = registry.ask_frontends("tilebridge_template", function=function)
         self._signature = inspect.signature(function)
         self._made: dict[Hashable, _Made] = {}
         self._families: dict[Hashable, list[_Made]] = {}
 
     def __repr__(self) -> str:
         return f"<jit {self.function.__name__}{self._signature}>"
-
-    @functools.cached_property
-    def template(self) -> Template | None:
-        template: Template | None = registry.ask_frontends("tilebridge_template", function=self.function)
-        return template
 
     @property
     def _span(self) -> Span | None:
@@ -73,7 +71,10 @@ class JITFunction:
 
     def with_target(self, target: str | None) -> JITFunction:
         """The same function, for another target."""
-        return JITFunction(self.function, self.out_idx, target, self.options)
+        other = copy.copy(self)
+        other.target, other._made, other._families = target, {}, {}
+        vars(other).pop("_read", None)
+        return other
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Program:
         """The program for these arguments. A function that takes tensors also takes their named sizes instead."""

@@ -1,0 +1,84 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+SOURCE = """
+import tilebridge.language as T
+from neighbour import FACTOR
+
+def scale(n, dtype="int32"):
+    @T.prim_func
+    def main(X: T.Tensor((n,), dtype)):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(n):
+                X[i] = X[i] * FACTOR
+    return main
+"""
+
+
+@pytest.fixture
+def command(tmp_path):
+    folder = tmp_path / "my [kernels]"
+    folder.mkdir()
+    (folder / "k.py").write_bytes(SOURCE.replace("\n", "\r\n").encode("utf-8-sig"))
+    (folder / "neighbour.py").write_text("FACTOR = 12345")
+
+    def command(*arguments):
+        code = "from tilebridge.cli.main import main; main()"
+        environment = os.environ | {"COLUMNS": "200"}
+        return subprocess.run(
+            [sys.executable, "-c", code, *arguments], cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
+
+    return command
+
+
+def test_demo(command):
+    result = command("demo")
+    assert (result.returncode, result.stdout.count("matches NumPy")) == (0, 6), result.stderr
+
+
+def test_targets(command):
+    output = command("targets").stdout
+    assert all(name in output for name in ("cuda:sm_75", "cuda:sm_90a", "wgmma", "sim:TARGET"))
+
+
+@pytest.mark.parametrize(
+    ("emit", "text"),
+    [("ir", "T.Tensor([40], T.int64)"), ("source", "__global__"), ("asm", ".target sm_89"), ("explain", "registers")],
+)
+def test_compile(command, emit, text):
+    result = command(
+        "compile", "my [kernels]/k.py:scale", "40", "dtype=int64", "--target", "cuda:sm_89", "--emit", emit
+    )
+    assert text in result.stdout, result.stderr
+    assert emit == "explain" or "12345" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["absent.py:scale"], "there is no file absent.py"),
+        (["my [kernels]/k.py"], "Write FILE:KERNEL"),
+        (["my [kernels]/k.py:other"], "defines no other"),
+        (["my [kernels]/k.py:scale"], "scale is missing 'n'"),
+        (["my [kernels]/k.py:scale", "n=4", "--target", "cuda:sm_1"], "unknown target"),
+    ],
+)
+def test_a_mistake_gets_a_message_and_no_traceback(command, arguments, message):
+    result = command("compile", *arguments)
+    assert result.returncode == 1
+    assert message in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_bench_checks_a_simulated_kernel_and_gives_it_no_time(command, tmp_path):
+    result = command("bench", "--quick", "-k", "^add$|dispatch$", "--target", "sim:cuda:sm_80", "--output", "out.json")
+    assert result.returncode == 0, result.stdout + result.stderr
+    saved = json.loads((tmp_path / "out.json").read_text())
+    assert (saved["format"], saved["machine"]["target"]) == (1, "sim:cuda:sm_80")
+    rows = [(row["name"], [each["seconds"] for each in row["best"]]) for row in saved["results"]]
+    assert rows == [("add", [[]]), ("atomic-dispatch", [[]])]

@@ -1,0 +1,1 @@
+"""The benchmark suite: workloads, their peers, and the method that times them."""

@@ -1,0 +1,229 @@
+"""The workloads. `quick` shrinks each to a size that a simulator can run."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from tilebridge.bench.workload import Config, Tensor, Workload
+
+_WIDE = ({"stages": 3, "staged": True}, {"stages": 4, "staged": False})
+_NARROW = ({"tile": (128, 128, 64), "stages": 4}, {"tile": (128, 192, 64), "stages": 4})
+
+
+def _normal(*shape: int, dtype: str = "bfloat16") -> Tensor:
+    return torch.randn(shape).to(getattr(torch, dtype))
+
+
+def _keys(n: int, count: int) -> Tensor:
+    """Uniform, or all different where there are as many values as keys."""
+    return (torch.randperm(n) if count == n else torch.randint(count, (n,))).int()
+
+
+def gemm(name: str, m: int, n: int, k: int, configs: Sequence[Config] = _WIDE, **kind: Any) -> Workload:
+    dtype, flip_a, flip_b, fused = kind.get("dtype", "bfloat16"), *map(kind.get, ("flip_a", "flip_b", "fused"))
+
+    def tensors() -> list[Tensor]:
+        a, b = (
+            _normal(*((k, m) if flip_a else (m, k)), dtype=dtype),
+            _normal(*((n, k) if flip_b else (k, n)), dtype=dtype),
+        )
+        return [a, b, _normal(n) * k**0.5, _normal(m, n)]
+
+    def reference(a: Tensor, b: Tensor, bias: Tensor, _: Tensor) -> Tensor:
+        product = (a.T if flip_a else a).float() @ (b.T if flip_b else b).float()
+        return (product + bias).relu() if fused else product
+
+    one: list[Tensor] = []
+
+    def library(a: Tensor, b: Tensor, bias: Tensor, c: Tensor) -> Tensor:
+        a, b = a.T if flip_a else a, b.T if flip_b else b
+        if dtype != "bfloat16":
+            one[:] = one or [torch.ones((), device=a.device)]
+            return torch._scaled_mm(a, b, one[0], one[0], out_dtype=c.dtype, use_fast_accum=True)
+        return torch._addmm_activation(bias, a, b) if fused else torch.mm(a, b, out=c)
+
+    sizes, tolerance = {"M": m, "N": n, "K": k, **kind}, 1e-2 if dtype == "bfloat16" else 3e-2
+    peers = {"cuBLAS": library}
+    return Workload(name, "gemm", sizes, tensors, reference, configs, (), peers, 2 * m * n * k, tolerance=tolerance)
+
+
+def split_gemm(name: str, m: int, n: int, k: int, configs: Sequence[Config]) -> Workload:
+    return Workload(
+        name,
+        "split_gemm",
+        {"M": m, "N": n, "K": k},
+        lambda: [_normal(m, k), _normal(k, n), torch.empty(m, n)],
+        lambda a, b, _: a.float() @ b.float(),
+        configs,
+        libraries={"cuBLAS": lambda a, b, _: a @ b},
+        flops=2 * m * n * k,
+        start=0,
+    )
+
+
+def attention(name: str, batch: int, heads: int, length: int, dim: int, causal: bool) -> Workload:
+    def cudnn(q: Tensor, k: Tensor, v: Tensor, _: Tensor) -> Tensor:
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
+            return functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
+
+    return Workload(
+        name,
+        "attention",
+        {"batch": batch, "heads": heads, "length": length, "dim": dim, "causal": causal},
+        lambda: [_normal(batch, heads, length, dim, dtype="float16") for _ in range(4)],
+        lambda q, k, v, _: functional.scaled_dot_product_attention(q.float(), k.float(), v.float(), is_causal=causal),
+        libraries={"cuDNN": cudnn},
+        flops=4 * batch * heads * length**2 * dim / (1 + causal),
+    )
+
+
+def add(name: str, n: int) -> Workload:
+    return Workload(
+        name,
+        "add",
+        {"n": n},
+        lambda: [torch.randn(n) for _ in range(3)],
+        lambda x, y, _: x + y,
+        configs=({"block": 1024, "threads": 256}, {"block": 1024, "threads": 128}),
+        triton=({"block": 1024, "warps": 8}, {"block": 1024, "warps": 4}),
+        libraries={"PyTorch": lambda x, y, total: torch.add(x, y, out=total)},
+        bytes=12 * n,
+        tolerance=0,
+    )
+
+
+def _rows(kernel: str, rows: int, width: int, gains: int, operation: Any) -> Workload:
+    return Workload(
+        kernel,
+        kernel,
+        {"rows": rows, "width": width},
+        lambda: [_normal(rows, width), *[_normal(width)] * gains, _normal(rows, width)],
+        lambda *tensors: operation(*(each.float() for each in tensors)),
+        configs=[{"threads": threads} for threads in (128, 256, 512)],
+        triton=[{"warps": warps} for warps in (4, 8, 16)],
+        libraries={"PyTorch": operation},
+        bytes=4 * rows * width,
+    )
+
+
+def histogram(name: str, n: int, bins: int) -> Workload:
+    return Workload(
+        name,
+        "histogram",
+        {"n": n, "bins": bins},
+        lambda: [_keys(n, bins), torch.empty(bins, dtype=torch.int32)],
+        lambda keys, _: torch.bincount(keys, minlength=bins),
+        triton=[{"block": 1024}],
+        libraries={"PyTorch": lambda keys, _: torch.histc(keys, bins, 0, bins)},
+        bytes=4 * n,
+        start=0,
+        tolerance=0,
+    )
+
+
+def dispatch(name: str, n: int, experts: int) -> Workload:
+    def every_seat_once(choice: Tensor, seat: Tensor, taken: Tensor) -> bool:
+        places = (taken.cumsum(0) - taken)[choice] + seat
+        in_range = ((seat >= 0) & (seat < taken[choice])).all()
+        return bool(in_range and places.sort().values.equal(torch.arange(n, device=seat.device)))
+
+    def tensors() -> list[Tensor]:
+        return [_keys(n, experts), torch.empty(n, dtype=torch.int32), torch.empty(experts, dtype=torch.int32)]
+
+    return Workload(
+        name,
+        "dispatch",
+        {"n": n, "experts": experts},
+        tensors,
+        lambda choice, *_: torch.bincount(choice, minlength=experts),
+        triton=[{"block": 1024}],
+        bytes=8 * n,
+        start=0,
+        tolerance=0,
+        also_holds=every_seat_once,
+    )
+
+
+def scatter(name: str, n: int, height: int, dtype: str, maximum: bool, width: int = 128) -> Workload:
+    start = -100 if maximum else 0
+
+    def tensors() -> list[Tensor]:
+        # Sums of these small integers are exact in any order, even in bfloat16.
+        rows = torch.randn(n, width) if maximum else torch.randint(-1, 2, (n, width), dtype=torch.int8)
+        return [rows.to(getattr(torch, dtype)), _keys(n, height), _normal(height, width, dtype=dtype)]
+
+    def library(rows: Tensor, keys: Tensor, table: Tensor) -> Tensor:
+        return table.index_reduce_(0, keys, rows, "amax") if maximum else table.index_add_(0, keys, rows)
+
+    return Workload(
+        name,
+        "scatter",
+        {"n": n, "height": height, "width": width, "dtype": dtype, "maximum": maximum},
+        tensors,
+        lambda rows, keys, table: library(rows.float(), keys, torch.full_like(table, start, dtype=torch.float32)),
+        # Triton's frontend refuses a maximum of bfloat16.
+        triton=[] if maximum and dtype == "bfloat16" else [{"block": 16, "maximum": maximum}],
+        libraries={"PyTorch": library},
+        bytes=n * width * getattr(torch, dtype).itemsize,
+        start=start,
+        tolerance=0,
+    )
+
+
+def _tensor_cores(quick: bool) -> Iterator[Workload]:
+    def size(m: int, n: int, k: int) -> tuple[int, int, int]:
+        return (128 + m % 128, 256 + n % 128, 256 + k % 128) if quick else (m, n, k)
+
+    yield gemm("gemm-8192", *size(8192, 8192, 8192))
+    yield gemm("gemm-4096", *size(4096, 4096, 4096))
+    yield gemm("gemm-8192x8192x512", *size(8192, 8192, 512))
+    yield gemm("gemm-1000x3000x2056", *size(1000, 3000, 2056), (*_WIDE, *_NARROW))
+    yield gemm("gemm-4096-nt", *size(4096, 4096, 4096), flip_b=True)
+    yield gemm("gemm-4096-tn", *size(4096, 4096, 4096), flip_a=True)
+    yield gemm("gemm-4096-tt", *size(4096, 4096, 4096), flip_a=True, flip_b=True)
+    yield gemm("gemm-4096-bias-relu", *size(4096, 4096, 4096), fused=True)
+    deep = [{**config, "tile": (128, 256, 128)} for config in _WIDE]
+    yield gemm("gemm-8192-fp8", *size(8192, 8192, 8192), deep, dtype="float8_e4m3fn", flip_b=True)
+    splits: list[Config] = [
+        {"splits": 2 if quick else 32},
+        {"splits": 2 if quick else 8, "tile": (64, 64, 128), "threads": 128},
+    ]
+    yield split_gemm("gemm-256x256x32768-split", *size(256, 256, 32768), splits)
+    shape = (1, 2, 256, 128) if quick else (4, 16, 8192, 128)
+    yield attention("attention", *shape, causal=False)
+    yield attention("attention-causal", *shape, causal=True)
+
+
+def _memory_bound(quick: bool) -> Iterator[Workload]:
+    rows = 4 if quick else 32768
+    yield add("add", 1 << (12 if quick else 27))
+    yield _rows("softmax", rows, 4096, 0, lambda x, _: x.softmax(1))
+    yield _rows("rms_norm", rows, 4096, 1, lambda x, gain, _: functional.rms_norm(x, gain.shape, gain, 1e-6))
+
+
+def _atomics(quick: bool) -> Iterator[Workload]:
+    keys, rows, height = (1 << 12, 64, 8) if quick else (1 << 24, 1 << 20, 4096)
+    yield histogram("atomic-histogram", keys, 256)
+    yield histogram("atomic-histogram-distinct", keys, keys)
+    yield dispatch("atomic-dispatch", keys, 64)
+    yield dispatch("atomic-dispatch-distinct", keys, keys)
+    for operation in ("max", "add"):
+        for dtype in ("float32", "bfloat16"):
+            yield scatter(f"atomic-scatter-{operation}-{dtype}", rows, height, dtype, operation == "max")
+        yield scatter(f"atomic-scatter-{operation}-distinct", rows, rows, "float32", operation == "max")
+
+
+def workloads(quick: bool) -> dict[str, Workload]:
+    found = {each.name: each for group in (_tensor_cores, _memory_bound, _atomics) for each in group(quick)}
+    small = add("launch", 1024)
+    found["launch"] = dataclasses.replace(
+        small, configs=small.configs[:1], triton=small.triton[:1], bytes=0, clock="launch"
+    )
+    for name, base in {"compile-gemm": "gemm-4096", "compile-attention": "attention", "compile-add": "add"}.items():
+        found[name] = dataclasses.replace(found[base], name=name, flops=0, bytes=0, clock="compile")
+    return found

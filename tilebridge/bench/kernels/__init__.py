@@ -1,0 +1,1 @@
+"""The workloads as users would write them, in each language."""

@@ -1,0 +1,229 @@
+"""Plain tile source, with no scheduling. TileLang runs this same file with its imports swapped."""
+
+import tilebridge
+import tilebridge.language as T
+
+FAST_MATH = {tilebridge.PassConfigKey.TL_ENABLE_FAST_MATH: True}
+
+
+@tilebridge.jit
+def add(n, block=1024, threads=256):
+    @T.prim_func
+    def main(X: T.Tensor((n,), "float32"), Y: T.Tensor((n,), "float32"), Sum: T.Tensor((n,), "float32")):
+        with T.Kernel(T.ceildiv(n, block), threads=threads) as part:
+            for i in T.Parallel(block):
+                Sum[part * block + i] = X[part * block + i] + Y[part * block + i]
+
+    return main
+
+
+@tilebridge.jit(pass_configs=FAST_MATH)
+def softmax(rows, width, threads=256):
+    @T.prim_func
+    def main(X: T.Tensor((rows, width), "bfloat16"), Y: T.Tensor((rows, width), "bfloat16")):
+        with T.Kernel(rows, threads=threads) as row:
+            values = T.alloc_fragment((1, width), "float32")
+            peak = T.alloc_fragment((1,), "float32")
+            mass = T.alloc_fragment((1,), "float32")
+            T.copy(X[row, 0], values)
+            T.reduce_max(values, peak, dim=1)
+            for i, j in T.Parallel(1, width):
+                values[i, j] = T.exp(values[i, j] - peak[i])
+            T.reduce_sum(values, mass, dim=1)
+            for i, j in T.Parallel(1, width):
+                Y[row + i, j] = values[i, j] / mass[i]
+
+    return main
+
+
+@tilebridge.jit(pass_configs=FAST_MATH)
+def rms_norm(rows, width, threads=256):
+    @T.prim_func
+    def main(
+        X: T.Tensor((rows, width), "bfloat16"),
+        Gain: T.Tensor((width,), "bfloat16"),
+        Y: T.Tensor((rows, width), "bfloat16"),
+    ):
+        with T.Kernel(rows, threads=threads) as row:
+            values = T.alloc_fragment((1, width), "float32")
+            squares = T.alloc_fragment((1, width), "float32")
+            energy = T.alloc_fragment((1,), "float32")
+            T.copy(X[row, 0], values)
+            for i, j in T.Parallel(1, width):
+                squares[i, j] = values[i, j] * values[i, j]
+            T.reduce_sum(squares, energy, dim=1)
+            for i, j in T.Parallel(1, width):
+                Y[row + i, j] = values[i, j] * T.rsqrt(energy[i] / width + 1e-6) * Gain[j]
+
+    return main
+
+
+@tilebridge.jit
+def gemm(
+    M, N, K, dtype="bfloat16", flip_a=False, flip_b=False, fused=False, tile=(128, 256, 64), stages=3, staged=True
+):
+    """`A @ B`, or with `fused`, `relu(A @ B + Bias)`. A flipped operand is stored transposed."""
+    height, width, depth = tile
+    a_shape, a_tile = ((K, M), (depth, height)) if flip_a else ((M, K), (height, depth))
+    b_shape, b_tile = ((N, K), (width, depth)) if flip_b else ((K, N), (depth, width))
+
+    @T.prim_func
+    def main(
+        A: T.Tensor(a_shape, dtype),
+        B: T.Tensor(b_shape, dtype),
+        Bias: T.Tensor((N,), "bfloat16"),
+        C: T.Tensor((M, N), "bfloat16"),
+    ):
+        with T.Kernel(T.ceildiv(N, width), T.ceildiv(M, height), threads=256) as (column, row):
+            a = T.alloc_shared(a_tile, dtype)
+            b = T.alloc_shared(b_tile, dtype)
+            total = T.alloc_fragment((height, width), "float32")
+            T.use_swizzle(8)
+            T.clear(total)
+            for k in T.Pipelined(T.ceildiv(K, depth), num_stages=stages):
+                if flip_a:
+                    T.copy(A[k * depth, row * height], a)
+                else:
+                    T.copy(A[row * height, k * depth], a)
+                if flip_b:
+                    T.copy(B[column * width, k * depth], b)
+                else:
+                    T.copy(B[k * depth, column * width], b)
+                T.gemm(a, b, total, transpose_A=flip_a, transpose_B=flip_b)
+            if fused:
+                for i, j in T.Parallel(height, width):
+                    total[i, j] = T.max(total[i, j] + Bias[column * width + j], 0)
+            if staged:
+                result = T.alloc_shared((height, width), "bfloat16")
+                T.copy(total, result)
+                T.copy(result, C[row * height, column * width])
+            else:
+                T.copy(total, C[row * height, column * width])
+
+    return main
+
+
+@tilebridge.jit
+def split_gemm(M, N, K, splits, tile=(128, 128, 64), stages=4, threads=256):
+    """Adds `A @ B` to C, with `splits` blocks sharing the K axis of each tile."""
+    height, width, depth = tile
+    steps = tilebridge.cdiv(K, splits * depth)
+
+    @T.prim_func
+    def main(A: T.Tensor((M, K), "bfloat16"), B: T.Tensor((K, N), "bfloat16"), C: T.Tensor((M, N), "float32")):
+        with T.Kernel(T.ceildiv(N, width), T.ceildiv(M, height), splits, threads=threads) as (column, row, split):
+            a = T.alloc_shared((height, depth), "bfloat16")
+            b = T.alloc_shared((depth, width), "bfloat16")
+            total = T.alloc_fragment((height, width), "float32")
+            T.clear(total)
+            for k in T.Pipelined(steps, num_stages=stages):
+                T.copy(A[row * height, (split * steps + k) * depth], a)
+                T.copy(B[(split * steps + k) * depth, column * width], b)
+                T.gemm(a, b, total)
+            T.atomic_add(C[row * height, column * width], total)
+
+    return main
+
+
+@tilebridge.jit(pass_configs=FAST_MATH)
+def attention(batch, heads, length, dim, causal, queries=128, keys=128, stages=2, threads=256):
+    assert length % keys == 0
+    shape = (batch, heads, length, dim)
+    scale = 1.4426950408889634 / dim**0.5
+
+    @T.prim_func
+    def main(
+        Q: T.Tensor(shape, "float16"),
+        K: T.Tensor(shape, "float16"),
+        V: T.Tensor(shape, "float16"),
+        Out: T.Tensor(shape, "float16"),
+    ):
+        with T.Kernel(T.ceildiv(length, queries), heads, batch, threads=threads) as (part, head, item):
+            q = T.alloc_shared((queries, dim), "float16")
+            k = T.alloc_shared((keys, dim), "float16")
+            v = T.alloc_shared((keys, dim), "float16")
+            result = T.alloc_shared((queries, dim), "float16")
+            scores = T.alloc_fragment((queries, keys), "float32")
+            weights = T.alloc_fragment((queries, keys), "float16")
+            total = T.alloc_fragment((queries, dim), "float32")
+            peak = T.alloc_fragment((queries,), "float32")
+            old_peak = T.alloc_fragment((queries,), "float32")
+            decay = T.alloc_fragment((queries,), "float32")
+            step_mass = T.alloc_fragment((queries,), "float32")
+            mass = T.alloc_fragment((queries,), "float32")
+            first = part * queries
+            T.copy(Q[item, head, first : first + queries, :], q)
+            T.clear(total)
+            T.clear(mass)
+            T.fill(peak, -T.infinity("float32"))
+            steps = T.ceildiv(first + queries, keys) if causal else length // keys
+            for step in T.Pipelined(steps, num_stages=stages):
+                T.copy(K[item, head, step * keys : (step + 1) * keys, :], k)
+                T.gemm(q, k, scores, transpose_B=True, clear_accum=True, policy=T.GemmWarpPolicy.FullRow)
+                if causal:
+                    for i, j in T.Parallel(queries, keys):
+                        scores[i, j] = T.if_then_else(
+                            step * keys + j <= first + i, scores[i, j], -T.infinity("float32")
+                        )
+                T.copy(peak, old_peak)
+                T.reduce_max(scores, peak, dim=1, clear=False)
+                for i in T.Parallel(queries):
+                    decay[i] = T.exp2((old_peak[i] - peak[i]) * scale)
+                for i, j in T.Parallel(queries, keys):
+                    scores[i, j] = T.exp2(scores[i, j] * scale - peak[i] * scale)
+                T.reduce_sum(scores, step_mass, dim=1)
+                for i in T.Parallel(queries):
+                    mass[i] = mass[i] * decay[i] + step_mass[i]
+                T.copy(scores, weights)
+                for i, j in T.Parallel(queries, dim):
+                    total[i, j] *= decay[i]
+                T.copy(V[item, head, step * keys : (step + 1) * keys, :], v)
+                T.gemm(weights, v, total, policy=T.GemmWarpPolicy.FullRow)
+            for i, j in T.Parallel(queries, dim):
+                total[i, j] /= mass[i]
+            T.copy(total, result)
+            T.copy(result, Out[item, head, first : first + queries, :])
+
+    return main
+
+
+@tilebridge.jit
+def histogram(n, bins, block=1024):
+    @T.prim_func
+    def main(Keys: T.Tensor((n,), "int32"), Counts: T.Tensor((bins,), "int32")):
+        with T.Kernel(T.ceildiv(n, block), threads=256) as part:
+            for i in T.Parallel(block):
+                at = part * block + i
+                if at < n:
+                    T.atomic_add(Counts[Keys[at]], 1)
+
+    return main
+
+
+@tilebridge.jit
+def dispatch(n, experts, block=1024):
+    @T.prim_func
+    def main(Choice: T.Tensor((n,), "int32"), Seat: T.Tensor((n,), "int32"), Taken: T.Tensor((experts,), "int32")):
+        with T.Kernel(T.ceildiv(n, block), threads=256) as part:
+            for i in T.Parallel(block):
+                at = part * block + i
+                if at < n:
+                    Seat[at] = T.atomic_add(Taken[Choice[at]], 1, return_prev=True)
+
+    return main
+
+
+@tilebridge.jit
+def scatter(n, height, width, dtype, maximum, block=16):
+    @T.prim_func
+    def main(Rows: T.Tensor((n, width), dtype), Keys: T.Tensor((n,), "int32"), Table: T.Tensor((height, width), dtype)):
+        with T.Kernel(T.ceildiv(n, block), threads=128) as part:
+            for i, j in T.Parallel(block, width):
+                at = part * block + i
+                if at < n:
+                    if maximum:
+                        T.atomic_max(Table[Keys[at], j], Rows[at, j])
+                    else:
+                        T.atomic_add(Table[Keys[at], j], Rows[at, j])
+
+    return main

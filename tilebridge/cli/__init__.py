@@ -1,0 +1,1 @@
+"""The `tilebridge` command."""

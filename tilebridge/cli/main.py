@@ -1,0 +1,112 @@
+"""The commands. Each imports what it needs, and a `TileError` ends one with its message and status 1."""
+
+import enum
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from tilebridge.core.errors import TargetError, TileError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+TargetOption = Annotated[str | None, typer.Option(help="Such as cuda:sm_90a or sim:cuda:sm_80; see `targets`.")]
+
+
+def console() -> Console:
+    """Prints text as it is: source lines and messages have brackets that are no markup."""
+    return Console(markup=False, emoji=False, highlight=False)
+
+
+@app.callback()
+def tilebridge() -> None:
+    """A GPU kernel compiler: tile programs in, pluggable backends out."""
+
+
+@app.command()
+def demo(target: TargetOption = None) -> None:
+    """Run example kernels on the best device present, check them, and show what the compiler chose."""
+    from tilebridge.cli.demo import run_demo
+
+    if not run_demo(target, console()):
+        raise typer.Exit(1)
+
+
+@app.command()
+def targets() -> None:
+    """List the targets, the devices present, and any plugin that is broken."""
+    from tilebridge.plugins import registry
+
+    table = Table("target", "lanes", "shared KiB", "runs on", "features", box=None)
+    remarks = []
+    for backend in registry.backends():
+        if registry.interpreter(backend):
+            remarks.append(f"{backend}:TARGET runs any of these on the host.")
+        try:
+            devices = registry.devices(backend)
+        except TargetError as error:
+            devices = ()
+            remarks.append(f"{backend}: {error.message}. {error.hint}")
+        for target in dict.fromkeys([*registry.targets(backend), *(device.target for device in devices)]):
+            able = [each.name for each in devices if each.target == target or target.name in each.also_runs]
+            runs_on = ", ".join(dict.fromkeys(able)) or "-"
+            features = " ".join(sorted(target.features))
+            table.add_row(target.name, str(target.lanes), str(target.shared_bytes // 1024), runs_on, features)
+    remarks += [f"The plugin {name!r} is broken: {why}" for name, why in registry.failures.items()]
+    console().print(table)
+    console().print("", *remarks, sep="\n", soft_wrap=True)
+
+
+class Emit(enum.StrEnum):
+    IR = "ir"
+    SOURCE = "source"
+    ASM = "asm"
+    EXPLAIN = "explain"
+
+
+@app.command("compile")
+def compile_kernel(
+    kernel: Annotated[str, typer.Argument(metavar="FILE:KERNEL")],
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[NAME=VALUE]...", help="The factory's arguments, or named sizes.")
+    ] = None,
+    target: TargetOption = None,
+    emit: Annotated[Emit, typer.Option(help="Tile IR, device source, assembly, or what was chosen.")] = Emit.SOURCE,
+) -> None:
+    """Compile a kernel and print the result. Needs no GPU."""
+    from tilebridge.cli.sources import find_kernel
+    from tilebridge.core.printer import print_program
+
+    found = find_kernel(kernel, arguments or (), target)
+    outputs = {
+        Emit.IR: lambda: print_program(found.program),
+        Emit.SOURCE: found.get_kernel_source,
+        Emit.ASM: found.get_assembly,
+        Emit.EXPLAIN: found.explain,
+    }
+    print(outputs[emit]().rstrip())
+
+
+@app.command()
+def bench(
+    pattern: Annotated[str, typer.Option("-k", help="Only workloads whose name matches this regular expression.")] = "",
+    target: TargetOption = None,
+    tilelang: Annotated[bool, typer.Option(help="Add TileLang as a peer. It compiles slowly.")] = False,
+    quick: Annotated[bool, typer.Option(help="Small sizes, to check the suite itself.")] = False,
+    output: Annotated[Path | None, typer.Option(help="Save the results here as JSON, after each workload.")] = None,
+) -> None:
+    """Check and time the benchmark workloads beside their peers. Needs PyTorch."""
+    from tilebridge.bench.suite import Settings, run_suite
+
+    if not run_suite(Settings(pattern, target, tilelang, quick, output), console()):
+        raise typer.Exit(1)
+
+
+def main() -> None:
+    try:
+        app()
+    except TileError as error:
+        print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        sys.exit(1)
