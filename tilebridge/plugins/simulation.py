@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
 from tilebridge.core.errors import Span, TileError
-from tilebridge.core.ir import AtomicOp, Buffer
+from tilebridge.core.ir import AtomicOp, Buffer, ThreadKernel
 from tilebridge.core.ir.ops import Array
 from tilebridge.core.target import Target
 
@@ -163,6 +163,9 @@ class Threads(Protocol):
 
     @property
     def target(self) -> Target: ...
+
+    @property
+    def kernel(self) -> ThreadKernel: ...
 
     @property
     def span(self) -> Span | None: ...

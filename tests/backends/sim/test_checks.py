@@ -241,6 +241,53 @@ def named_barriers_crossed(faulty):
     ]
 
 
+@trips(faults.Deadlock)
+def flag_behind_a_barrier(faulty):
+    bench = Bench(64, 2)
+    flag, barrier = bench.zeros(2), at(2, Barrier())
+    signal = only(0, atomic(AtomicOp.STORE, flag, bench.b, 1))
+    return bench, [not faulty and signal, only(40, at(1, spin(flag, bench.b, 1))), barrier, signal]
+
+
+@trips(faults.Deadlock, named=(1,))
+def flag_of_a_block_that_is_not_resident(faulty):
+    bench = Bench(1024, 33 if faulty else 32)
+    flag = bench.zeros(1)
+    signal = If(bench.b.equals(bench.blocks - 1), (atomic(AtomicOp.STORE, flag, 0, 1),))
+    return bench, [only(0, signal, at(1, spin(flag, 0, 1)))]
+
+
+@trips(faults.StepLimit, named=(1,))
+def polling_with_a_counter(faulty):
+    bench = Bench()
+    count, flag = bench.local(1), bench.zeros(1)
+    waiting = flag[0].equals(0) & (count[0] < (1000 if faulty else 300))
+    return bench, [store(count, 0, 0), at(1, While(waiting, (store(count, 0, count[0] + 1),)))]
+
+
+@trips(faults.Deadlock, named=(1,))
+def more_registers_than_the_block_has(faulty):
+    give, take = issue(ptx.SetRegisters(40, False)), at(1, issue(ptx.SetRegisters(240 if faulty else 232, True)))
+    return Bench(384), [ThreadGroup(0, 256, (take,)), ThreadGroup(256, 128, (give,))]
+
+
+@trips(faults.UninitializedRead, named=(1,))
+def what_another_buffer_left(faulty):
+    bench = Bench()
+    first, second, t = bench.shared(32), bench.shared(32), bench.t
+    bench.offsets[second] = 0
+    return bench, [store(first, t, 1), not faulty and store(second, t, 2), at(1, read(bench, second, t))]
+
+
+@trips(faults.DataRace, space="shared")
+@trips(faults.DataRace, space="global")
+def a_stranger_among_many_private_reads(faulty, space):
+    bench = Bench(2)
+    cells, total, t = bench.shared(2) if space == "shared" else bench.zeros(2), bench.local(1), bench.t
+    reads = loop(20, lambda i: at(1, store(total, 0, total[0] + cells[(t + index(i.equals(9) & faulty)) % 2])))
+    return bench, [store(cells, t, 1), Barrier(), reads, at(2, store(cells, t, 2))]
+
+
 @trips(faults.StepLimit, named=(1,))
 def endless_loop(faulty):
     bench = Bench()

@@ -1,6 +1,5 @@
 """Values that thread-level kernels compute, whatever the schedule."""
 
-
 import numpy as np
 import pytest
 

@@ -64,7 +64,8 @@ class Batch:
         self._states: dict[object, Any] = {}
         self._pitch = -(-self.kernel.shared_bytes // _SHARED_ALIGNMENT) * _SHARED_ALIGNMENT
         size = blocks * self._pitch
-        self._shared = Memory(np.full(size, 0xFF, np.uint8), Shadow(size, True) if self.settings.checks else None)
+        shadow = Shadow(size, shared=True, reused=program.reuses_shared) if self.settings.checks else None
+        self._shared = Memory(np.full(size, 0xFF, np.uint8), shadow)
 
     def finish(self) -> None:
         for state in self._states.values():
@@ -75,6 +76,12 @@ class Batch:
             self._states[kind] = kind()
         state: S = self._states[kind]
         return state
+
+    def memories(self) -> list[Memory]:
+        return [self._shared, *(window.memory for window in self.launch.windows.values())]
+
+    def register_contents(self) -> list[bytes]:
+        return [registers.contents() for registers in self._registers.values()]
 
     def team(self, threads: Array, size: int) -> Array:
         """For each thread, a number that it shares with its aligned group of `size` threads."""

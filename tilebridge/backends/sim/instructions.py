@@ -81,7 +81,7 @@ class Threads:
     def __init__(self, batch: Batch, threads: Array) -> None:
         self._batch = batch
         self._threads = threads
-        self.target, self.span = batch.target, batch.span
+        self.target, self.kernel, self.span = batch.target, batch.kernel, batch.span
         self.lanes = np.arange(len(threads))
         self.thread, self.block = batch.thread[threads], batch.block[threads]
 

@@ -52,15 +52,13 @@ class Launch:
         scalars = {**values, kernel.units: self.settings.units}
         self._scalars = {v: np.asarray(x).astype(v.dtype.numpy) for v, x in scalars.items() if isinstance(v, Var)}
         self._grid = [self.value(extent) for extent in kernel.grid]
+        self.blocks = math.prod(self._grid) if min(self._grid) > 0 else 0
         self._views: dict[Descriptor, TensorView] = {}
         arrays = {buffer: np.asarray(value) for buffer, value in values.items() if isinstance(buffer, Buffer)}
         self.windows = global_windows(arrays, kernel.written if self.settings.checks else frozenset())
 
     def run(self, models: Mapping[type[Instruction], Model]) -> None:
-        kernel = self.kernel
-        if min(self._grid) < 1:
-            return
-        total = math.prod(self._grid)
+        kernel, total = self.kernel, self.blocks
         if total > _MOST_BLOCKS:
             raise ResourceError(
                 f"the simulator runs at most {_MOST_BLOCKS} blocks, and this grid has {total}", kernel.span

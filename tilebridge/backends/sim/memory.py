@@ -28,6 +28,8 @@ class Memory:
         self.shadow = shadow
         self.releases: dict[int, dict[int | None, Message]] = {}
         """For the offset of an atomic: what an acquire learns there, in a given block or (None) in any."""
+        self.quiet = False
+        """Whoever wants to know sets this, and the next write that changes a byte clears it."""
         self._data = data
         self._views: dict[int, Array] = {}
 
@@ -40,6 +42,7 @@ class Memory:
         return self.pieces(size).take(offsets >> size.bit_length() - 1)
 
     def set(self, offsets: Array, data: Array) -> None:
+        self.quiet = self.quiet and bool((self.get(offsets, data.itemsize) == data).all())
         self.pieces(data.itemsize)[offsets >> data.itemsize.bit_length() - 1] = data
 
 

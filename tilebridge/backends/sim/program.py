@@ -111,6 +111,11 @@ class Program:
             if isinstance(operand, Run) and context.model(stmt).holds_registers
         }
         """The buffers whose registers a queue may hold."""
+        loops = list(walk.statements(stmt for stmt in every if isinstance(stmt, While)))
+        self.spins_plainly = not any(isinstance(s, Issue) or (isinstance(s, Barrier) and not s.waits) for s in loops)
+        """Whether all that a `While` can change is in memory, registers and variables."""
+        places = sorted((start, start + buffer.size * buffer.dtype.bytes) for buffer, start in kernel.shared.items())
+        self.reuses_shared = any(after[0] < before[1] for before, after in itertools.pairwise(places))
         self.acquires = any(isinstance(s, Atomic) and s.order in ACQUIRING and s.results for s in every)
 
     def _normalise(self, body: Body, visible: set[Var], span: Span | None, grouped: bool) -> Iterator[Stmt]:

@@ -34,6 +34,9 @@ class Registers:
             self._readers, self._writers = np.zeros(shape, np.int16), np.zeros(shape, np.int16)
             self._holder: Span | None = None
 
+    def contents(self) -> bytes:
+        return self._data.tobytes()
+
     def load(self, buffer: Buffer, threads: Array, index: Array, count: int = 0, aligned: bool = False) -> Array:
         """One element for each thread or, with a `count`, a row of them."""
         selection = self._select(buffer, threads, index, count, aligned)

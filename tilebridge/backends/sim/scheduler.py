@@ -18,18 +18,23 @@ from tilebridge.core.errors import Span
 from tilebridge.core.ir.ops import Array
 from tilebridge.plugins.simulation import Deadlock, SimulationError, StepLimit
 
+_FIRST_COMPARISON = 16
+
 
 class Scheduler:
     def __init__(self, program: Program, batch: Batch) -> None:
         self._steps = program.steps
+        self._spins_plainly = program.spins_plainly
         self._batch = batch
         self._random = batch.launch.random
         self._parts_waves = batch.settings.seed != 0
         self._runnable: list[tuple[int, Frame]] = []
         self._joining: dict[int, list[Frame]] = defaultdict(list)
         self._parked: dict[Block, list[Frame]] = defaultdict(list)
-        self._spinning: list[tuple[int, Frame]] = []
+        self._spinning: list[tuple[Repeat, Frame]] = []
         self._last_size: dict[Step, int] = {}
+        self._rounds = 0
+        self._snapshot: list[object] = []
 
     def run(self, frame: Frame) -> None:
         for part in self._split(frame, self._some_waves(frame, np.ones(len(frame), bool)), self._steps[0]):
@@ -51,9 +56,10 @@ class Scheduler:
         elif self._batch.arrivals:
             self._batch.arrivals.pop(self._random.integers(len(self._batch.arrivals)))()
         elif self._spinning:
+            self._check_progress()
             while self._spinning:
-                position, frame = self._spinning.pop()
-                self._joining[position].append(frame)
+                step, frame = self._spinning.pop()
+                self._joining[step.target.position].append(frame)
         else:
             return False
         return True
@@ -86,7 +92,7 @@ class Scheduler:
             elif isinstance(step, Repeat):
                 position = step.target.position
                 if self._is_spinning(step, frame):
-                    self._spinning.append((position, frame))
+                    self._spinning.append((step, frame))
                     return
             elif isinstance(step, End):
                 batch.alive[frame.threads] = False
@@ -113,12 +119,47 @@ class Scheduler:
             raise StepLimit(
                 f"a loop has run {limit} times in {self._batch.describe(endless.threads)}",
                 step.span,
-                "If it does end, raise the limit with tilebridge.backends.sim.configure(step_limit=...). If it waits"
-                f" for another block, note that only {self._batch.blocks} run at once (resident_threads).",
+                "If it does end, raise the limit with tilebridge.backends.sim.configure(step_limit=...).",
                 self._waiters(),
             )
         before, self._last_size[step] = self._last_size.get(step), len(frame)
         return step.polls and before is not None and len(frame) >= before
+
+    def _check_progress(self) -> None:
+        """Only spinning frames can run. If a round of them changes nothing, neither will any other.
+
+        Comparing states is dear, so it is done for ever rarer pairs of rounds.
+        """
+        self._rounds += 1
+        if self._rounds < _FIRST_COMPARISON or not self._spins_plainly:
+            return
+        memories = self._batch.memories()
+        if self._rounds.bit_count() == 1:
+            self._snapshot = self._state()
+            for memory in memories:
+                memory.quiet = True
+        elif self._snapshot:
+            before, self._snapshot = self._snapshot, []
+            if all(memory.quiet for memory in memories) and before == self._state():
+                raise self._livelock()
+
+    def _state(self) -> list[object]:
+        counters = {step.trips for step in self._steps if isinstance(step, Repeat)}
+        places: dict[Step, list[Frame]] = defaultdict(list, {step: [*parked] for step, parked in self._parked.items()})
+        for loop, frame in self._spinning:
+            places[loop].append(frame)
+        state: dict[object, bytes] = {}
+        for step, frames in places.items():
+            frame = merge(frames, step.live)
+            state[step] = frame.threads.tobytes()
+            state |= {(step, var): frame.each(frame[var]).tobytes() for var in step.live - counters & {*frame.values}}
+        return [state, self._batch.register_contents()]
+
+    def _livelock(self) -> SimulationError:
+        batch, (step, frame) = self._batch, min(self._spinning, key=lambda spinner: spinner[1].threads[0])
+        message = f"deadlock: nothing that runs can end this loop for {batch.describe(frame.threads)}"
+        hint = f"Only {batch.blocks} blocks run at once (see the setting resident_threads). A GPU has a limit too."
+        return Deadlock(message, step.span, hint * (batch.blocks < batch.launch.blocks), self._waiters())
 
     def _open_gate(self) -> bool:
         steps = list(self._parked)

@@ -14,7 +14,7 @@ from tilebridge.backends.sim.accesses import WRITE, Access, Kind, conflict, unfe
 from tilebridge.backends.sim.cells import Cells
 from tilebridge.backends.sim.logs import NEVER, Entry, Log
 from tilebridge.backends.sim.ordering import COLUMN_BITS, FENCED
-from tilebridge.core.ir import Scope
+from tilebridge.core.ir import Buffer, Scope
 from tilebridge.core.ir.ops import Array
 from tilebridge.plugins.simulation import UninitializedRead
 
@@ -29,11 +29,14 @@ _TIME_SHIFT = 35
 
 
 class Shadow:
-    def __init__(self, size: int, shared: bool) -> None:
+    def __init__(self, size: int, shared: bool, reused: bool = False) -> None:
+        """`reused` says that several shared buffers take turns in the same bytes."""
         self._shared = shared
         self._cells = Cells(size)
         self._stamps, self._marks = self._cells.table(np.int64), self._cells.table(np.int32)
         self._logs: dict[Kind, Log] = {}
+        self._tenants = self._cells.table(np.int16) if reused else None
+        self._tenant_numbers: dict[Buffer, int] = {}
 
     def record(self, batch: Batch, access: Access, old: Array | None = None, new: Array | None = None) -> Entry:
         """Checks an access and remembers it. A plain write comes with the `old` and `new` bytes of each piece."""
@@ -42,10 +45,9 @@ class Shadow:
         entry = Entry(time, access.size, places, access.agents, completed)
         cells, ratio = self._cells.at(places, access.size), self._cells.per_piece(access.size)
         stamps = self._stamps.values[cells]
-        if self._shared and access.kind.reads and not stamps.all():
-            message = f"{batch.subject(access, int(stamps.argmin()) // ratio)} reads what nothing has written"
-            raise UninitializedRead(message, batch.span, "Shared memory starts with arbitrary contents.")
         twins = self._check_last_write(batch, access, cells, stamps, old, new)
+        if self._shared:
+            self._check_initialised(batch, access, cells, stamps != 0)
         if new is not None:
             self._write(batch, access, entry, cells, twins, new)
             return entry
@@ -81,6 +83,18 @@ class Shadow:
         winners: Array = self._marks.values[cells]
         self._marks.values[cells] = 0
         return winners
+
+    def _check_initialised(self, batch: Batch, access: Access, cells: Array, written: Array) -> None:
+        """What another buffer has left in the same bytes does not count."""
+        if self._tenants is not None and access.buffer is not None:
+            tenant = self._tenant_numbers.setdefault(access.buffer.storage, len(self._tenant_numbers) + 1)
+            written = self._tenants.values[cells] == tenant
+            if access.kind.writes:
+                self._tenants.values[cells] = tenant
+        if access.kind.reads and not written.all():
+            subject = batch.subject(access, int(written.argmin()) // self._cells.per_piece(access.size))
+            hint = "A shared buffer starts with arbitrary contents."
+            raise UninitializedRead(f"{subject} finds nothing written there", batch.span, hint)
 
     def _check_last_write(
         self, batch: Batch, access: Access, cells: Array, stamps: Array, old: Array | None, new: Array | None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 import numpy as np
 
 from tilebridge.backends.cuda.instructions import (
@@ -16,7 +18,7 @@ from tilebridge.backends.cuda.models.matrices import accumulate, from_fragments,
 from tilebridge.backends.cuda.models.rules import CHUNK, WARP, WARPGROUP, require, require_registers, swizzled
 from tilebridge.core.ir import DType, Instruction
 from tilebridge.core.ir.ops import Array
-from tilebridge.plugins.simulation import Location, Model, Pieces, Queue, Threads
+from tilebridge.plugins.simulation import Deadlock, Location, Model, Pieces, Queue, SimulationError, Threads
 
 _QUEUE = Queue("wgmma", team=WARPGROUP, bypasses=True)
 _SPANS = (0, 128, 64, 32)
@@ -82,7 +84,42 @@ def _wgmma(threads: Threads, mma: Wgmma, accumulator: Location, a: Location | Ar
     threads.put(accumulator, accumulate(old, to_fragments(product.reshape(-1, 16, mma.n), 2), mma.a), _QUEUE)
 
 
+class _Registers(dict[int, Array]):
+    """For a block, the registers that each thread of each warpgroup has."""
+
+    def finish(self) -> None:
+        """A block may end with any."""
+
+
+def _registers(threads: Threads, lane: int) -> tuple[Array, int]:
+    """The warpgroups' registers, and their most in all. A kernel starts with as many as its launch bounds allow."""
+    kernel = threads.kernel
+    start = min(threads.target.registers_per_unit // (kernel.threads * (kernel.resident_blocks or 1)) // 8 * 8, 256)
+    groups = -(-kernel.threads // WARPGROUP)
+    return threads.state(_Registers).setdefault(int(threads.block[lane]), np.full(groups, start)), groups * start
+
+
+def _has_registers(threads: Threads, change: SetRegisters) -> Array:
+    """An increase waits until the block's other warpgroups have given up enough."""
+    ready, claimed = np.zeros(len(threads.lanes), bool), Counter[int]()
+    for lane in np.flatnonzero(threads.thread % WARPGROUP == 0).tolist():
+        held, most = _registers(threads, lane)
+        block, more = int(threads.block[lane]), change.count - held[threads.thread[lane] // WARPGROUP]
+        if held.sum() + claimed[block] + more <= most or not change.increase:
+            claimed[block] += more
+            ready[lane : lane + WARPGROUP] = True
+    return ready
+
+
+def _lacks_registers(threads: Threads, change: SetRegisters) -> SimulationError:
+    held, most = _registers(threads, 0)
+    message = f"deadlock: setmaxnreg never gets {change.count} registers for {threads.describe(threads.lanes)}"
+    return Deadlock(message, threads.span, f"The warpgroups have {held.tolist()}, and may have {most} in all.")
+
+
 def _set_registers(threads: Threads, change: SetRegisters) -> None:
+    for lane in threads.lanes[::WARPGROUP].tolist():
+        _registers(threads, lane)[0][threads.thread[lane] // WARPGROUP] = change.count
     legal = 24 <= change.count <= 256 and change.count % 8 == 0
     require(threads, legal, f"setmaxnreg takes a multiple of 8 from 24 to 256, not {change.count}")
 
@@ -93,5 +130,5 @@ MODELS: dict[type[Instruction], Model] = {
     WgmmaCommit: Model(lambda threads, _: threads.commit(_QUEUE), together=WARPGROUP),
     WgmmaWait: Model(lambda threads, wait: threads.wait(_QUEUE, wait.pending), together=WARPGROUP),
     PinRegisters: Model(lambda threads, pin, registers: None),
-    SetRegisters: Model(_set_registers, together=WARPGROUP),
+    SetRegisters: Model(_set_registers, together=WARPGROUP, ready=_has_registers, stuck=_lacks_registers),
 }
