@@ -1,7 +1,8 @@
 """Rewrites each shuffle into those that the target has.
 
 Needs the thread level. Ensures that every `Shuffle` has the mode and size of a rule: a narrower value is widened, a
-wider one crosses in parts, and a mode that is missing becomes an indexed read.
+wider one crosses in parts, and a mode that is missing becomes an indexed read. On a target with no shuffles at all,
+`shuffle_through_memory` has removed them at tile level, before barriers were placed.
 """
 
 from __future__ import annotations
@@ -17,7 +18,9 @@ from tilebridge.core.ir import (
     Let,
     Shuffle,
     ShuffleMode,
+    Space,
     Stmt,
+    Store,
     Var,
     bitcast,
     cast,
@@ -27,7 +30,8 @@ from tilebridge.core.ir import (
 )
 from tilebridge.core.ir.dtypes import unsigned
 from tilebridge.core.passes.context import Context
-from tilebridge.core.target import Machine
+from tilebridge.core.passes.divergence import Divergence
+from tilebridge.core.target import Machine, Target
 
 
 def source_lane(stmt: Shuffle, own: Expr, lanes: int) -> Expr:
@@ -42,13 +46,38 @@ def source_lane(stmt: Shuffle, own: Expr, lanes: int) -> Expr:
     return select(other < start + stmt.width, other, own)
 
 
+def _check_width(stmt: Shuffle, target: Target) -> None:
+    if stmt.width > target.lanes:
+        message = f"a shuffle of width {stmt.width} is wider than the {target.lanes} lanes of {target.name}"
+        raise UnsupportedError(message, stmt.span, f"Use a width of at most {target.lanes}.")
+
+
+def shuffle_through_memory(kernel: Kernel, context: Context) -> Kernel:
+    """Needs the tile level. Where the target has no shuffles, ensures that the kernel has none."""
+    if context.machine.shuffles or not any(isinstance(stmt, Shuffle) for stmt in walk.statements(kernel.body)):
+        return kernel
+    target, thread, divergent = context.target, kernel.thread, Divergence(kernel, context).divergent
+
+    def exchange(stmt: Stmt) -> Body | None:
+        if not isinstance(stmt, Shuffle):
+            return None
+        _check_width(stmt, target)
+        if stmt in divergent:
+            message = f"{target.name} shuffles through shared memory, which needs all threads of the block"
+            raise UnsupportedError(message, stmt.span, "Move the shuffle out of code that only some threads reach.")
+        slots = context.temporary("exchange", stmt.value.dtype, Space.SHARED, (kernel.threads,), stmt.span)
+        source = thread // target.lanes * target.lanes + source_lane(stmt, thread % target.lanes, target.lanes)
+        received = slots[select(source < kernel.threads, source, thread)]
+        return Store(slots, (thread,), stmt.value, span=stmt.span), Let(stmt.result, received, span=stmt.span)
+
+    return dataclasses.replace(kernel, body=walk.transform(kernel.body, exchange))
+
+
 def _legalise(stmt: Stmt, thread: Var, machine: Machine) -> Body | None:
     if not isinstance(stmt, Shuffle):
         return None
     dtype, lanes = stmt.value.dtype, machine.target.lanes
-    if stmt.width > lanes:
-        message = f"a shuffle of width {stmt.width} is wider than the {lanes} lanes of {machine.target.name}"
-        raise UnsupportedError(message, stmt.span, f"Use a width of at most {lanes}.")
+    _check_width(stmt, machine.target)
     sizes = [rule.bits for rule in machine.shuffles if stmt.mode in rule.modes]
     if not sizes and stmt.mode is not ShuffleMode.INDEX:
         lane = source_lane(stmt, thread % lanes, lanes)

@@ -80,7 +80,7 @@ def gather(kernel: Kernel, context: Context) -> Kernel:
         else:
             name = destination.buffer.name
             context.note(destination.sites[0].atomic.span, f"{name} is not gathered in shared memory: {reason}")
-    if windows and _can_delay_to_the_end(kernel, found):
+    if any(each.buffer in windows and _can_delay_to_the_end(each, kernel) for each in found):
         kernel = merge(kernel, context)
     for buffer, window in windows.items():
         destination = next(each for each in destinations(kernel, context) if each.buffer is buffer)
@@ -98,15 +98,15 @@ def _may_collide(site: Site, cells: Expr, kernel: Kernel) -> bool:
     return atomic.buffer.dtype.is_integer and static(cells) is not None
 
 
-def _can_delay_to_the_end(kernel: Kernel, found: Sequence[Destination]) -> bool:
-    atomics = [stmt for stmt in walk.statements(kernel.body) if isinstance(stmt, Atomic)]
-    return not orders_memory(kernel.body) or (len(atomics) == 1 and len(found) == 1)
+def _can_delay_to_the_end(destination: Destination, kernel: Kernel) -> bool:
+    """Updates that order memory get this far only if they are the kernel's only atomics."""
+    return not destination.is_relaxed or not orders_memory(kernel.body)
 
 
 def _updates(destination: Destination, kernel: Kernel, context: Context) -> int:
     """An estimate for one block, after merging."""
     each = sum(site.updates(kernel.threads) for site in destination.sites)
-    merges = _can_delay_to_the_end(kernel, [destination])
+    merges = _can_delay_to_the_end(destination, kernel)
     return each * size(kernel.grid).high // max(merged_blocks(kernel, context), 1) if merges else each
 
 
