@@ -92,7 +92,7 @@ class Builder:
         self.sizes: dict[ir.Var, Span | None] = {}
         """The variables in use that no statement binds, each with its first use."""
         self.containers: dict[int, tuple[object, Block]] = {}
-        """The block in which each Python list or dict first got a name."""
+        """The block in which each mutable Python object first got a name."""
 
     @property
     def block(self) -> Block:

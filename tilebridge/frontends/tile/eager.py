@@ -16,12 +16,14 @@ from tilebridge.core import ir
 from tilebridge.core.errors import ArgumentError, ProgramError, Span, TileError
 from tilebridge.core.ir import linear, walk
 from tilebridge.frontends.tile import dtypes, values
-from tilebridge.frontends.tile.declarations import Declaration, TensorKind, size_variable
+from tilebridge.frontends.tile.declarations import Declaration, StridedKind, TensorKind, declaration, size_variable
 from tilebridge.frontends.tile.positions import here
 from tilebridge.frontends.tile.signatures import Signature
 from tilebridge.frontends.tile.source import Source, parse
 from tilebridge.frontends.tile.values import Value
 from tilebridge.plugins.templates import TensorType
+
+_PYTHON_TYPES = ("int", "float", "bool", "str", "dtype")
 
 
 class _Solved(BaseException):
@@ -121,18 +123,20 @@ class EagerTemplate:
     tensors: Set[str]
     scalars: Set[str]
     annotations: Mapping[str, object]
-    """Those in the function's signature."""
+    """Those in the function's signature. A bare `T.Tensor` takes its argument's shape and dtype."""
 
     def specialize(self, arguments: Mapping[str, object], sizes: Mapping[str, int]) -> ir.Program:
         given = {name: _described(arguments.get(name)) for name in self.tensors if arguments.get(name, ...) is not None}
         known = dict(sizes)
         while True:
-            signature = _EagerSignature(self.source, given, known)
+            signature, solved = _EagerSignature(self.source, given, known), len(known)
             try:
                 program = signature.trace(self.source.name, self._arguments(signature, arguments))
             except _Solved:
                 continue
             except TileError:
+                if len(known) > solved:
+                    continue
                 if signature.params.keys() >= given.keys():
                     signature.check_solved()  # A symbol that is left over is the likelier cause.
                 raise
@@ -146,7 +150,11 @@ class EagerTemplate:
     def _arguments(self, signature: _EagerSignature, arguments: Mapping[str, object]) -> dict[str, object]:
         result = dict(arguments)
         for name in (*self.scalars, *signature.tensors):
-            declared = signature.declare(name, self.annotations.get(name), self.source.span(name))
+            annotation, given = self.annotations.get(name), signature.tensors.get(name)
+            if isinstance(annotation, TensorKind) and given is not None:
+                strides = given.strides if isinstance(annotation, StridedKind) else None
+                annotation = declaration(given.shape, given.dtype, strides)
+            declared = signature.declare(name, annotation, self.source.span(name))
             result[name] = _Undeclared(name) if declared is None else declared
         return result
 
@@ -187,15 +195,13 @@ def template_of(function: Callable[..., object]) -> EagerTemplate | None:
     annotations = _signature_annotations(source)
     tensors = {name for name, kind in annotations.items() if isinstance(kind, Declaration | TensorKind)}
     scalars = {name for name, kind in annotations.items() if isinstance(kind, dtypes.dtype)}
-    launches = False
-    for node in _own_nodes(definition):
-        if isinstance(node, ast.withitem):
-            launches |= _last_name(node.context_expr) == "Kernel"
-        elif (
-            isinstance(node, ast.AnnAssign) and node.value is None and (name := _last_name(node.target)) in annotations
-        ):
-            if dtypes.is_name(kind := _last_name(node.annotation)) and isinstance(node.annotation, ast.Attribute):
-                scalars.add(name)
-            elif kind not in ("int", "float", "bool", "str", "dtype"):
-                tensors.add(name)
+    nodes = list(_own_nodes(definition))
+    launches = any(isinstance(node, ast.withitem) and _last_name(node.context_expr) == "Kernel" for node in nodes)
+    for node in nodes:
+        if isinstance(node, ast.AnnAssign) and node.value is None and isinstance(node.target, ast.Name):
+            name, kind = node.target.id, _last_name(node.annotation)
+            is_scalar = dtypes.is_name(kind) and isinstance(node.annotation, ast.Attribute)
+            if name in source.signature.parameters and (is_scalar or kind not in _PYTHON_TYPES):
+                (scalars if is_scalar else tensors).add(name)
+                annotations.pop(name, None)
     return EagerTemplate(source, tensors, scalars, annotations) if tensors or launches else None

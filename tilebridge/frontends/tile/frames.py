@@ -51,27 +51,30 @@ class Frame:
 
     def bind(self, name: str, value: object) -> object:
         """Gives a name a new meaning."""
-        builder, old = self.builder, self._visible(self.bindings.get(name))
-        block = _unconditional(builder)
-        if old is not None and old.block is not block:
-            if old.block.is_open and _same(old.value, value):
-                self.bindings[name] = old
-                return old.value
-            loops = [b for b in builder.blocks if b.role in (Role.LOOP, Role.PARALLEL) and b.opened > old.time]
-            if loops and old.last_read > loops[0].opened:
-                message = f"`{name}` is read and then rebound in a device loop, so later iterations would not see it"
-                raise invalid(message, _USE_A_VARIABLE.format(name))
-        hidden = old.hidden if old is not None and old.block is block else old
-        self.bindings[name] = _Binding(value, block, builder.tick(), hidden)
-        if isinstance(value, list | dict):
-            builder.containers.setdefault(id(value), (value, block))
+        builder, latest = self.builder, self.bindings.get(name)
+        block, old = _unconditional(builder), self._visible(latest)
         builder.names = []
+        if old is not None and old.block is not block:
+            if old is latest and old.block.is_open and _same(old.value, value):
+                return old.value
+            self._check_not_carried(name, old, old.last_read)
+        hidden = latest.hidden if latest is not None and latest.block is block else latest
+        self.bindings[name] = _Binding(value, block, builder.tick(), hidden)
+        if not isinstance(value, Value | Tile | int | float | str | tuple):
+            builder.containers.setdefault(id(value), (value, block))
         return value
+
+    def _check_not_carried(self, name: str, binding: _Binding, read_at: int) -> None:
+        """For a binding that is both replaced and read here."""
+        for block in self.builder.blocks:
+            if block.role in (Role.LOOP, Role.PARALLEL) and binding.time < block.opened < read_at:
+                message = f"`{name}` is both read and rebound in a device loop, so later iterations would not see it"
+                raise invalid(message, _USE_A_VARIABLE.format(name))
 
     def _visible(self, binding: _Binding | None) -> _Binding | None:
         """Skips what was bound in the first arm of a branch whose second arm is now open."""
         if binding is not None and not binding.block.is_open:
-            for block in self.builder.blocks:
+            for block in reversed(self.builder.blocks):
                 while block.follows is not None and binding and block.follows.opened < binding.time < block.opened:
                     binding = binding.hidden
         return binding
@@ -79,14 +82,16 @@ class Frame:
     def read(self, name: str, value: object) -> object:
         latest = self.bindings.get(name)
         if latest is None or latest.value is not value:
-            return value  # A comprehension or a lambda has its own variable of this name.
+            return value  # It was bound by `def`, `import` or `:=`.
         binding = self._visible(latest)
         if binding is None:
             raise invalid(f"`{name}` is bound only in the other arm of this branch", "Bind it before the `if`.")
-        if not binding.block.is_open and binding.hidden is not None and not self._is_settled(binding):
+        if not binding.block.is_open and not self._is_settled(binding):
             message = f"`{name}` was rebound under {binding.block.role.value}, so it has no single value here"
             raise invalid(message, _USE_A_VARIABLE.format(name))
         binding.last_read = self.builder.tick()
+        if binding is not latest:
+            self._check_not_carried(name, binding, binding.last_read)
         return binding.value
 
     @staticmethod
@@ -106,8 +111,8 @@ class Frame:
         is_store = values.is_scalar(value) and not is_new
         if is_store and old and old.block.is_open and isinstance(old.value, Variable) and old.value.is_alive:
             old.value.store(value)
-            self.bindings[name], self.builder.names = old, []
-            return old.value
+            self.builder.names = []
+            return self.bindings[name].value
         value = snapshot(value)
         if isinstance(value, Variable):
             value.is_new = False

@@ -196,7 +196,7 @@ class _Rewriter(ast.NodeTransformer):
         return _at(node, ast.If(_call(node, FRAME, "returns", node.value is not None), [node], []))
 
     def visit_Assert(self, node: ast.Assert) -> ast.stmt:
-        """Python's own `assert` would vanish under -O, and the device's check with it."""
+        """The test moves out of the `assert`, so that a check on the device does not vanish under -O."""
         text = str(node.msg.value) if isinstance(node.msg, ast.Constant) else ast.unparse(node.test)
         holds = _call(node, FRAME, "holds", self.visit(node.test), text)
         node.test = _at(node, ast.Constant(False))
@@ -206,6 +206,19 @@ class _Rewriter(ast.NodeTransformer):
         if isinstance(node.ctx, ast.Load) and node.id in self.local_names:
             return _call(node, FRAME, "read", node.id, node)
         return node
+
+    def inner_scope(self, node: ast.Lambda | ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp) -> ast.expr:
+        """Its own variables are not the function's, whatever their names."""
+        if isinstance(node, ast.Lambda):
+            own = {arg.arg for arg in ast.walk(node.args) if isinstance(arg, ast.arg)}
+        else:
+            own = {name.id for loop in node.generators for name in ast.walk(loop.target) if isinstance(name, ast.Name)}
+        outer, self.local_names = self.local_names, self.local_names - own
+        self.generic_visit(node)
+        self.local_names = outer
+        return node
+
+    visit_Lambda = visit_ListComp = visit_SetComp = visit_DictComp = visit_GeneratorExp = inner_scope
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         self.generic_visit(node)

@@ -29,7 +29,7 @@ def _plain(result: Value, *operands: object) -> Any:
 
 def _binary_function(op: Op) -> Callable[[object, object], Any]:
     def function(a: object, b: object) -> Any:
-        if op in (Op.FLOORDIV, Op.FLOORMOD, Op.TRUNCDIV, Op.TRUNCMOD):
+        if op in (Op.FLOORDIV, Op.FLOORMOD, Op.TRUNCDIV, Op.TRUNCMOD) and isinstance(a, int):
             _check_divisor(b)
         return _plain(binary(op, a, b), a, b)
 

@@ -8,15 +8,20 @@ import functools
 import inspect
 import linecache
 import sys
+import threading
+import tokenize
 from collections.abc import Callable, Mapping
 from types import CellType, CodeType, FrameType, FunctionType
 
-from tilebridge.core.errors import ProgramError, Span, TileError
+from tilebridge.core.errors import ProgramError, Span, TileError, UnsupportedError
 from tilebridge.frontends.tile.builder import current
 from tilebridge.frontends.tile.dtypes import dtype
 from tilebridge.frontends.tile.frames import Frame
 from tilebridge.frontends.tile.positions import invalid, span_of
 from tilebridge.frontends.tile.rewrite import rewrite
+
+_PARSING = threading.RLock()
+"""Python 3.11 counts the depth of AST conversions in one global, and fails if two threads interleave."""
 
 
 def parse(code: CodeType) -> ast.FunctionDef | None:
@@ -28,8 +33,9 @@ def parse(code: CodeType) -> ast.FunctionDef | None:
     is_nested = lines[0][0].isspace()
     prefix = "\n" * (code.co_firstlineno - 1 - is_nested) + "if True:\n" * is_nested
     try:
-        node = ast.parse(prefix + "".join(inspect.getblock(lines))).body[0]
-    except SyntaxError:
+        with _PARSING:
+            node = ast.parse(prefix + "".join(inspect.getblock(lines))).body[0]
+    except (SyntaxError, tokenize.TokenError):
         return None
     node = node.body[0] if isinstance(node, ast.If) else node
     return node if isinstance(node, ast.FunctionDef) and node.name == code.co_name else None
@@ -92,7 +98,13 @@ class Source:
     @functools.cached_property
     def _translation(self) -> tuple[CodeType, dict[str, Span]]:
         code = self.function.__code__
-        return _translate(code, id(code), tuple(self.cells))
+        try:
+            with _PARSING:
+                return _translate(code, id(code), tuple(self.cells))
+        except RecursionError:
+            hint = "Break the longest expression or `elif` chain into several statements."
+            span = Span(code.co_filename, code.co_firstlineno)
+            raise UnsupportedError(f"the source of {self.name} nests too deeply", span, hint) from None
 
     def span(self, parameter: str = "") -> Span:
         return self._translation[1][parameter]
@@ -118,5 +130,6 @@ class Source:
         code = self._translation[0]
         closure = tuple(self.cells[name] for name in code.co_freevars)
         frame = Frame(current(), is_macro)
+        frame.naming()
         bound = [frame.bind(name, arguments[name]) for name in self.signature.parameters]
         return FunctionType(code, self.function.__globals__, closure=closure)(frame, *bound)

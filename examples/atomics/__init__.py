@@ -1,0 +1,1 @@
+"""Kernels whose blocks cooperate through atomics."""
