@@ -148,6 +148,24 @@ def test_reductions(launch, kind):
     assert_array_equal(columns, combine(old, combine.reduce(prepare(a), axis=0)))
 
 
+def test_each_thread_reduces_its_own_local_buffer(launch):
+    @T.prim_func
+    def kernel(A: T.Tensor((32, 3, 4)), Sums: T.Tensor((32, 4)), Peaks: T.Tensor((32, 3))):
+        with T.Kernel(1, threads=32):
+            t = T.get_thread_binding()
+            own, sums = T.alloc_local((3, 4), "float32"), T.alloc_local((4,), "float32")
+            T.copy(A[t, :, :], own)
+            T.fill(sums, t)
+            T.reduce_sum(own, sums, dim=0, clear=False)
+            T.copy(sums, Sums[t, :])
+            T.reduce_absmax(own, Peaks[t, :])
+
+    a, sums, peaks = counting(32, 3, 4) - 200, np.zeros((32, 4), np.float32), np.zeros((32, 3), np.float32)
+    launch(kernel, a, sums, peaks)
+    assert_array_equal(sums, a.sum(1) + np.arange(32)[:, None])
+    assert_array_equal(peaks, np.abs(a).max(2))
+
+
 def test_a_maximum_ignores_nan_unless_asked(launch):
     @T.prim_func
     def kernel(A: T.Tensor((2, 40), "float16"), Out: T.Tensor((2, 2), "float16")):

@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilebridge.core import ir
-from tilebridge.core.ir import DType, Space
+from tilebridge.core.ir import DType, Space, walk
 from tilebridge.core.ir.dtypes import boolean, float32
 from tilebridge.frontends.tile import scalars, values
-from tilebridge.frontends.tile.allocation import allocate
+from tilebridge.frontends.tile.allocation import allocate, allocate_variable
 from tilebridge.frontends.tile.buffers import Box, as_box, shape_text
 from tilebridge.frontends.tile.builder import current
+from tilebridge.frontends.tile.copies import is_shared_work
 from tilebridge.frontends.tile.loops import for_each
 from tilebridge.frontends.tile.positions import invalid
 from tilebridge.frontends.tile.values import Value
@@ -48,8 +49,9 @@ def _combiner(combine: Combine, identity: object, count: int) -> ir.Combiner:
 
 def _operands(sources: object, dests: object, dim: object, is_scan: bool) -> tuple[list[Box], list[Box], int]:
     what = "A scan" if is_scan else "A reduction"
-    current().collective(what)
     inputs, outputs = ([as_box(item, what) for item in _listed(side)] for side in (sources, dests))
+    if all(box.space is not Space.LOCAL for box in inputs + outputs):
+        current().collective(what)
     first, axis = inputs[0], values.static(dim, "dim")
     rank = len(first.extents)
     if not -rank <= axis < rank:
@@ -75,7 +77,33 @@ def fold(sources: object, dests: object, dim: object, combine: Combine, identity
     """Reduces several tiles at once, in any order. `combine(*left, *right)` computes in the dtypes of `identity`."""
     inputs, outputs, axis = _operands(sources, dests, dim, is_scan=False)
     combiner = _combiner(combine, identity, len(inputs))
-    current().emit(ir.Reduce(_regions(inputs), _regions(outputs), axis, combiner, bool(clear)))
+    if is_shared_work(*inputs, *outputs):
+        current().emit(ir.Reduce(_regions(inputs), _regions(outputs), axis, combiner, bool(clear)))
+    else:
+        _fold_on_each_thread(inputs, outputs, axis, combiner, clear)
+
+
+def _fold_on_each_thread(inputs: list[Box], outputs: list[Box], axis: int, combiner: ir.Combiner, clear: bool) -> None:
+    extents = inputs[0].extents
+    kept = [position for position, extent in enumerate(extents) if position != axis and extent is not ir.ONE]
+    totals = [allocate_variable("total", value.dtype) for value in combiner.identity]
+
+    def step(at: dict[int, ir.Expr]) -> None:
+        position = [at[n] for n, extent in enumerate(extents) if extent is not ir.ONE]
+        items = [values.convert(box.at(position), var.dtype) for box, var in zip(inputs, combiner.right, strict=True)]
+        arguments = zip(combiner.left + combiner.right, [total.expr for total in totals] + items, strict=True)
+        results = [Value(result) for result in map(walk.Substitution(dict(arguments)), combiner.results)]
+        for total, result in zip(totals, results, strict=True):
+            total.store(result)
+
+    def visit(position: Sequence[ir.Expr]) -> None:
+        for total, box, identity in zip(totals, outputs, combiner.identity, strict=True):
+            total.store(Value(identity) if clear else box.at(position))
+        for_each([extents[axis]], lambda k: step({**dict(zip(kept, position, strict=True)), axis: k[0]}), shared=False)
+        for total, box in zip(totals, outputs, strict=True):
+            box.tile.write(box.element(position), total)
+
+    for_each([extents[position] for position in kept], visit, shared=False)
 
 
 def scan(
@@ -97,10 +125,9 @@ def _identity(kind: str, result: DType) -> Value:
     return Value(ir.const({"max": low, "min": high, "bitand": True if result is boolean else -1}.get(kind, 0), result))
 
 
-def _magnitudes(source: Box) -> Box:
-    current().collective("A reduction")
-    result = allocate("magnitudes", Space.FRAGMENT, source.shape, source.dtype).whole
-    for_each(source.squeezed, lambda at: result.tile.write(result.element(at), abs(source.at(at))), shared=True)
+def _magnitudes(source: Box, shared: bool) -> Box:
+    result = allocate("magnitudes", Space.FRAGMENT if shared else Space.LOCAL, source.shape, source.dtype).whole
+    for_each(source.squeezed, lambda at: result.tile.write(result.element(at), abs(source.at(at))), shared)
     return result
 
 
@@ -124,7 +151,7 @@ def reduce(
     source, dest, kind = as_box(buffer, "A reduction"), as_box(out, "A reduction"), reduce_type
     if kind in ("abssum", "absmax"):
         _operands(source, dest, dim, is_scan=False)
-        source, kind = _magnitudes(source), kind.removeprefix("abs")
+        source, kind = _magnitudes(source, is_shared_work(source, dest)), kind.removeprefix("abs")
     if kind not in COMBINE:
         raise invalid(f"there is no reduction {kind!r}", f"The kinds are {', '.join(COMBINE)}, abssum and absmax.")
     combine = _keeping_nan(COMBINE[kind]) if nan_propagate else COMBINE[kind]
