@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -158,7 +159,8 @@ def scatter(name: str, n: int, height: int, dtype: str, maximum: bool, width: in
         return [rows.to(getattr(torch, dtype)), _keys(n, height), _normal(height, width, dtype=dtype)]
 
     def library(rows: Tensor, keys: Tensor, table: Tensor) -> Tensor:
-        return table.index_reduce_(0, keys, rows, "amax") if maximum else table.index_add_(0, keys, rows)
+        with warnings.catch_warnings(action="ignore"):  # PyTorch calls index_reduce a beta.
+            return table.index_reduce_(0, keys, rows, "amax") if maximum else table.index_add_(0, keys, rows)
 
     return Workload(
         name,

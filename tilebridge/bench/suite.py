@@ -109,5 +109,6 @@ def run_suite(settings: Settings, console: Console) -> bool:
             console.print(report.progress(result), soft_wrap=True)
             if settings.output:
                 report.save(settings.output, machine, results)
-    console.print(report.table(results), width=max(console.width, 140))
+    console.width = console.width if console.is_terminal else 200
+    console.print(report.table(results))
     return not any(result.failures for result in results)

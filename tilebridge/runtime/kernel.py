@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import operator
+import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -125,7 +126,7 @@ def _by_line(notes: Sequence[Note]) -> list[str]:
     for _, group in itertools.groupby(sorted(notes, key=place), place):
         same = list(group)
         if span := same[0].span:
-            lines.append(f"{span}: {span.text.strip()}")
+            lines.append(f"{os.path.basename(span.file)}:{span.line}: {span.text.strip()}")
         lines += dict.fromkeys(f"{'    ' if span else '  '}{note.text}" for note in same)
     return lines
 
