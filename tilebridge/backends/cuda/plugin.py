@@ -13,6 +13,8 @@ from tilebridge.plugins.devices import Binary, Device, Entry, Launcher, Memory, 
 from tilebridge.plugins.hooks import hookimpl
 
 if TYPE_CHECKING:
+    from tilebridge.core.copy_engines import CopyEngine
+    from tilebridge.core.matrix_units import MatrixUnit
     from tilebridge.plugins.simulation import Model
 
 
@@ -37,6 +39,24 @@ def tilebridge_shuffles(target: Target) -> Sequence[ShuffleRule] | None:
     from tilebridge.backends.cuda import shuffles
 
     return shuffles.rules(target)
+
+
+@hookimpl
+def tilebridge_copy_engines(target: Target) -> Sequence[CopyEngine] | None:
+    if target.backend != BACKEND:
+        return None
+    from tilebridge.backends.cuda.bulk_copy import copy_engines
+
+    return copy_engines(target)
+
+
+@hookimpl
+def tilebridge_matrix_units(target: Target) -> Sequence[MatrixUnit] | None:
+    if target.backend != BACKEND:
+        return None
+    from tilebridge.backends.cuda.mma import matrix_units
+
+    return matrix_units(target)
 
 
 @hookimpl

@@ -37,8 +37,7 @@ def const(value: Number, dtype: DType = INDEX) -> Const:
         return known
     node = Const()
     node.value = value
-    intern((dtype, pattern), node, dtype, (), hash(pattern))
-    return node
+    return intern((dtype, pattern), node, dtype, (), hash(pattern))
 
 
 TRUE = const(True, boolean)
@@ -69,8 +68,7 @@ def _access(node: Load | Address, buffer: Buffer, args: tuple[Expr, ...], dtype:
     if (known := lookup(key)) is not None:
         return known
     node.buffer = buffer
-    intern(key, node, dtype, args, zlib.crc32(buffer.name.encode()))
-    return node
+    return intern(key, node, dtype, args, zlib.crc32(buffer.name.encode()))
 
 
 def node(op: Op, args: tuple[Expr, ...], dtype: DType) -> Expr:
@@ -79,7 +77,7 @@ def node(op: Op, args: tuple[Expr, ...], dtype: DType) -> Expr:
     if (made := lookup(key)) is None:
         made = Apply()
         made.op = op
-        intern(key, made, dtype, args, _SALTS[op])
+        made = intern(key, made, dtype, args, _SALTS[op])
     return const(made.low, dtype) if made.low == made.high and not dtype.is_float else made
 
 

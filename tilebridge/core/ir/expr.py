@@ -13,10 +13,11 @@ that contains it; a `Let` is what carries a loaded value across a write.
 from __future__ import annotations
 
 import itertools
+import threading
 import weakref
 import zlib
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from tilebridge.core.ir.dtypes import INDEX, DType
 from tilebridge.core.ir.ops import Op
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 Number: TypeAlias = bool | int | float
 _NOTHING: frozenset[Var] = frozenset()
+_lock = threading.RLock()
 _serials = itertools.count(1)
 _interned: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
 
@@ -126,6 +128,7 @@ class Expr:
 
 
 Operand: TypeAlias = Expr | Number
+E = TypeVar("E", bound=Expr)
 
 
 class Const(Expr):
@@ -214,8 +217,8 @@ def lookup(key: Hashable) -> Expr | None:
     return _interned.get(key)
 
 
-def intern(key: Hashable, node: Expr, dtype: DType, args: tuple[Expr, ...], salt: int) -> None:
-    """Fills in a node whose own fields are set, and makes it the one node for `key`."""
+def intern(key: Hashable, node: E, dtype: DType, args: tuple[Expr, ...], salt: int) -> E:
+    """Fills in a node whose own fields are set. Gives the one node for `key`: this one, unless a thread was quicker."""
     node._describe(dtype, args, salt)
     if isinstance(node, Const) and not dtype.is_float:
         node.low = node.high = int(node.value)
@@ -224,7 +227,8 @@ def intern(key: Hashable, node: Expr, dtype: DType, args: tuple[Expr, ...], salt
         node.reads_memory = True
     elif not dtype.is_float:
         node.low, node.high, node.divisor = ranges.infer(node)
-    _interned[key] = node
+    with _lock:
+        return _interned.setdefault(key, node)  # type: ignore[return-value]
 
 
 from tilebridge.core.ir import arith, ranges  # noqa: E402  (they build the nodes above)

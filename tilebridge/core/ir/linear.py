@@ -53,8 +53,7 @@ def combine(parts: Iterable[tuple[Expr, int]], constant: int = 0) -> Expr:
         return known
     node = Sum()
     node.factors, node.constant = factors, constant
-    intern(key, node, INDEX, args, hash((factors, constant)))
-    return node
+    return intern(key, node, INDEX, args, hash((factors, constant)))
 
 
 def as_digit(value: Expr) -> tuple[Expr, int, int | None]:
@@ -156,6 +155,15 @@ def _sides(terms: Terms, constant: int) -> tuple[Expr, Expr]:
     return left, combine(((term, -factor) for term, factor in terms.items() if factor < 0), -constant)
 
 
+def _misses_a_radix(terms: Terms, constant: int) -> bool:
+    """Whether the sum provably leaves a remainder by some number, and so is never 0."""
+    for radix in _radices(terms, 0):
+        split = _split(terms, constant, radix)
+        if split is not None and ranges.of_terms(split[1].items(), constant - split[2])[0] > 0:
+            return True
+    return False
+
+
 def _compare(op: Op, a: Expr, b: Expr) -> Expr | None:
     """Sorts the terms to the two sides. An ordering drops the terms too small to matter, such as a vector's lane."""
     if max(-a.low, a.high, -b.low, b.high) >= 1 << 61:
@@ -163,7 +171,7 @@ def _compare(op: Op, a: Expr, b: Expr) -> Expr | None:
     gap = a - b - int(op is Op.LE)
     terms, constant = terms_of(gap)
     if op in (Op.EQ, Op.NE):
-        if not terms or gap.low > 0 or gap.high < 0 or constant % ranges.of_terms(terms.items())[2]:
+        if not terms or gap.low > 0 or gap.high < 0 or _misses_a_radix(terms, constant):
             return arith.const((not terms and not constant) == (op is Op.EQ), boolean)
     elif gap.high < 0 or gap.low >= 0:
         return arith.const(gap.high < 0, boolean)
@@ -214,3 +222,9 @@ def simplify(op: Op, args: tuple[Expr, ...]) -> Expr | None:
         case Op.TRUNCDIV | Op.TRUNCMOD if a.low >= 0 and b.low >= 0:
             return a // b if op is Op.TRUNCDIV else a % b
     return _by_constant(op, a, b.low) if len(args) == 2 and b.low == b.high else None
+
+
+def coefficient(value: Expr, var: Expr) -> int | None:
+    """`c`, if `value` is `c * var` plus something that does not depend on `var`."""
+    terms, _ = terms_of(value)
+    return None if any(term is not var and var in term.free for term in terms) else terms.get(var, 0)

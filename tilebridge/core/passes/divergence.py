@@ -1,0 +1,100 @@
+"""Which values may differ between the threads of a block, and so which statements all threads reach together."""
+
+from __future__ import annotations
+
+from collections.abc import Set
+
+from tilebridge.core.errors import ProgramError
+from tilebridge.core.ir import (
+    TILE_STATEMENTS,
+    Body,
+    Break,
+    Buffer,
+    Continue,
+    Expr,
+    For,
+    If,
+    Kernel,
+    Let,
+    Parallel,
+    Return,
+    Space,
+    Stmt,
+    Store,
+    Var,
+    While,
+    walk,
+)
+from tilebridge.core.ir.scheduled import RingOp
+from tilebridge.core.passes.context import Context
+
+
+def varies(value: Expr, varying: Set[Var | Buffer]) -> bool:
+    return not varying.isdisjoint(value.free) or any(load.buffer.storage in varying for load in walk.loads([value]))
+
+
+def exits(body: Body) -> list[Stmt]:
+    """The statements that can leave a loop's body early."""
+    found: list[Stmt] = []
+    for stmt in body:
+        inner = [exit_ for nested in walk.bodies(stmt) for exit_ in exits(nested)]
+        found += [exit_ for exit_ in inner if isinstance(exit_, Return) or not isinstance(stmt, For | While)]
+        found += [stmt] if isinstance(stmt, Break | Continue | Return) else []
+    return found
+
+
+class Divergence:
+    """`varying` holds the variables and local buffers that may differ; `divergent`, the statements that only some
+    threads may reach; and `splitting`, the loops and branches in which threads may part.
+    """
+
+    def __init__(self, kernel: Kernel, context: Context) -> None:
+        self.varying: set[Var | Buffer] = {context.thread, context.wave, kernel.thread}
+        self.divergent: set[Stmt] = set()
+        self.splitting: set[Stmt] = set()
+        size = -1
+        while size != (size := len(self.varying) + len(self.divergent)):
+            self._visit(kernel.body, False, (Space.LOCAL, Space.FRAGMENT))
+
+    def varies(self, value: Expr) -> bool:
+        return varies(value, self.varying)
+
+    def _visit(self, body: Body, divergent: bool, private: tuple[Space, ...]) -> None:
+        for stmt in body:
+            if divergent:
+                self.divergent.add(stmt)
+            differs = any(map(self.varies, walk.expressions(stmt)))
+            if isinstance(stmt, Store) and stmt.buffer.space in private and (differs or divergent):
+                self.varying.add(stmt.buffer.storage)
+            if differs or not isinstance(stmt, Let | For | RingOp):
+                self.varying.update(walk.bound(stmt))
+            leaves = isinstance(stmt, For | While) and not self.divergent.isdisjoint(exits(stmt.body))
+            if isinstance(stmt, Parallel) or (isinstance(stmt, If | For | While) and differs) or leaves:
+                self.splitting.add(stmt)
+            for inner in walk.bodies(stmt):
+                self._visit(
+                    inner,
+                    divergent or stmt in self.splitting,
+                    (Space.LOCAL,) if isinstance(stmt, Parallel) else private,
+                )
+            divergent = divergent or (bool(walk.bodies(stmt)) and not self.divergent.isdisjoint(exits((stmt,))))
+
+
+def check_convergence(kernel: Kernel, context: Context) -> Kernel:
+    """Ensures that all threads reach each tile statement, with the same operands."""
+    divergence = Divergence(kernel, context)
+    for stmt in walk.statements(kernel.body):
+        if isinstance(stmt, TILE_STATEMENTS) and stmt in divergence.divergent:
+            raise ProgramError(
+                "a tile operation needs all threads of the block, but only some may get here",
+                stmt.span,
+                "Move it out of the condition, loop or early exit that depends on the thread.",
+            )
+        if isinstance(stmt, TILE_STATEMENTS) and any(map(divergence.varies, walk.expressions(stmt))):
+            raise ProgramError(
+                "the position or extent of a tile differs between the threads that share it",
+                stmt.span,
+                "Compute it from block indices and loop counters, or index the elements in a serial loop.",
+            )
+    context.varying = divergence.varying
+    return kernel

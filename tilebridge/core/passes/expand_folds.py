@@ -1,0 +1,188 @@
+"""Expands `Reduce` and `Scan` into per-thread code, one digit of the folded axis at a time.
+
+Each step folds the totals along one digit: within registers, by shuffles inside a wave, or through shared memory. A scan
+also applies the total of all earlier positions to the elements. Padding holds the identity. Replicas compute the same
+values, and only owners write to shared memory, so each element counts once.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+
+from tilebridge.core import loops
+from tilebridge.core.ir import (
+    Body,
+    Buffer,
+    Expr,
+    Kernel,
+    Let,
+    Reduce,
+    Scan,
+    Shuffle,
+    ShuffleMode,
+    Space,
+    Stmt,
+    Store,
+    Var,
+    cast,
+    const,
+    select,
+    walk,
+)
+from tilebridge.core.layout import Axis, Digit, Layout
+from tilebridge.core.passes.canonicalise import combined
+from tilebridge.core.passes.context import Context
+
+Values = Sequence[Expr]
+
+
+def expand_folds(kernel: Kernel, context: Context) -> Kernel:
+    def change(stmt: Stmt) -> Body | None:
+        return _Fold(stmt, context).expand() if isinstance(stmt, Reduce | Scan) else None
+
+    return dataclasses.replace(kernel, body=walk.transform(kernel.body, change))
+
+
+class _Fold:
+    def __init__(self, fold: Reduce | Scan, context: Context) -> None:
+        self.fold = fold
+        self.context = context
+        self.span = fold.span
+        self.layout = context.layouts[fold.sources[0].buffer]
+        self.is_scan = isinstance(fold, Scan)
+        self.reverse = isinstance(fold, Scan) and fold.reverse
+        self.counters = {digit: Var.below("r", digit.extent) for digit in reversed(self.layout.on(Axis.REGISTER))}
+        self.open: list[Expr] = list(self.counters.values())
+        """The counters that still index the totals."""
+        self.elements = [context.flat(dest.buffer) for dest in fold.dests]
+        self.totals: list[Buffer] = []
+        self.code: list[Stmt] = []
+
+    def expand(self) -> Body:
+        self._gather()
+        digits = self.layout.digits[self.fold.axis]
+        if not self.is_scan:
+            digits = tuple(sorted(digits, key=lambda digit: digit.axis is Axis.THREAD))
+        far: list[Digit] = []
+        for digit in digits:
+            if digit.axis is Axis.REGISTER:
+                self._within_registers(self.counters[digit])
+                continue
+            near, rest = digit.split(self._reach(digit))
+            for bit in range(near.extent.bit_length() - 1):
+                self._within_wave(near.stride << bit)
+            far += [rest] if rest.extent > 1 else []
+            if self.is_scan and far:
+                self._through_memory([far.pop()])
+        if far:
+            self._through_memory(far)
+        if not self.is_scan:
+            self._emit(self.open, self._assign(self.elements, loops.flatten(self.open), self._total()))
+        return tuple(self.code)
+
+    def _reach(self, digit: Digit) -> int:
+        """How much of a thread digit shuffles can fold: a power of two whose every partner exists."""
+        lanes = self.context.target.lanes
+        if not self.context.machine.shuffles or lanes % digit.stride or self.context.threads % digit.stride:
+            return 1
+        return math.gcd(digit.extent, lanes // digit.stride, self.context.threads // digit.stride)
+
+    def _arrays(self, name: str, counters: Sequence[Expr]) -> list[Buffer]:
+        size = math.prod(counter.high + 1 for counter in counters)
+        return [self.context.registers(name, var.dtype, size) for var in self.fold.combiner.left]
+
+    def _emit(self, counters: Sequence[Expr], body: Sequence[Stmt]) -> None:
+        self.code += loops.unrolled(counters, body, self.span)
+
+    def _assign(self, buffers: Sequence[Buffer], at: Expr, values: Values) -> list[Stmt]:
+        """All values are computed before any is stored."""
+        lets = [Let(Var("next", value.dtype), value, span=self.span) for value in values] if len(values) > 1 else []
+        ready = [let.var for let in lets] or values
+        return [*lets, *(Store(b, (at,), value, span=self.span) for b, value in zip(buffers, ready, strict=True))]
+
+    def _total(self, values: dict[Expr, Expr] | None = None) -> list[Expr]:
+        at = walk.substitute(loops.flatten(self.open), values or {})
+        return [buffer[at] for buffer in self.totals]
+
+    def _combine(self, earlier: Values, later: Values) -> list[Expr]:
+        return combined(self.fold.combiner, earlier, later)
+
+    def _prefix(self, change: Callable[[Values], Values], values: dict[Expr, Expr] | None = None) -> Body:
+        """For a scan: changes each element under the current total."""
+        if not self.is_scan:
+            return ()
+        at = walk.substitute(loops.flatten(list(self.counters.values())), values or {})
+        below = [counter for counter in self.counters.values() if counter not in self.open]
+        return loops.unrolled(below, self._assign(self.elements, at, change([b[at] for b in self.elements])), self.span)
+
+    def _gather(self) -> None:
+        fold, register = self.fold, loops.flatten(self.open)
+        real = self.layout.position(self.context.thread, register)[fold.axis] < self.layout.shape[fold.axis]
+        values = [
+            select(real, cast(self.context.flat(source.buffer)[register], identity.dtype), identity)
+            for source, identity in zip(fold.sources, fold.combiner.identity, strict=True)
+        ]
+        self.totals = self._arrays("terms", self.open)
+        starts = self._assign(self.elements, register, values) if self.is_scan else []
+        self._emit(self.open, [*self._assign(self.totals, register, values), *starts])
+
+    def _within_registers(self, counter: Var) -> None:
+        others = [other for other in self.open if other is not counter]
+        running, at = self._arrays("total", others), loops.flatten(others)
+        so_far = [buffer[at] for buffer in running]
+        step = loops.counter("r", counter.high)
+        first: dict[Expr, Expr] = {counter: const(counter.high if self.reverse else 0)}
+        later: dict[Expr, Expr] = {counter: counter.high - 1 - step if self.reverse else step + 1}
+        prefix = self._prefix(lambda own: self._combine(so_far, own), later)
+        advance = self._assign(running, at, self._combine(so_far, self._total(later)))
+        self._emit(others, self._assign(running, at, self._total(first)))
+        self._emit([step, *others], [*prefix, *advance])
+        self.open, self.totals = others, running
+
+    def _within_wave(self, distance: int) -> None:
+        own = self._total()
+        other = [Var("other", value.dtype) for value in own]
+        lanes, span = self.context.target.lanes, self.span
+        body: list[Stmt] = [
+            Shuffle(result, ShuffleMode.XOR, value, const(distance), lanes, span=span)
+            for result, value in zip(other, own, strict=True)
+        ]
+        is_later = (self.context.thread // distance % 2).equals(int(not self.reverse))
+
+        def either(if_later: Values, otherwise: Values) -> list[Expr]:
+            return [select(is_later, a, b) for a, b in zip(if_later, otherwise, strict=True)]
+
+        body += self._prefix(lambda element: either(self._combine(other, element), element))
+        total = self._combine(own, other)
+        if self.is_scan or len(own) > 1:  # Both lanes must break a tie the same way.
+            total = either(self._combine(other, own), total)
+        self._emit(self.open, [*body, *self._assign(self.totals, loops.flatten(self.open), total)])
+
+    def _through_memory(self, digits: list[Digit]) -> None:
+        """Writes one total for each value of the digits, and has every thread fold all those of its own row."""
+        context, thread, span = self.context, self.context.thread, self.span
+        along = self.layout.digits[self.fold.axis]
+        rows = self.layout.without(self.fold.axis).on(Axis.THREAD)
+        if self.is_scan:
+            after = next(n for n, d in enumerate(along) if d.axis is Axis.THREAD and _contains(d, digits[0]))
+            rows += [digit for digit in along[after + 1 :] if digit.axis is Axis.THREAD]
+        writers = Layout((1, 1), (tuple(rows), tuple(digits)))
+        row, own = writers.position(thread, const(0))
+        count, at = math.prod(digit.extent for digit in digits), loops.flatten(self.open)
+        shape = (at.high + 1, math.prod(digit.extent for digit in rows), count)
+        parts = [context.temporary("parts", total.dtype, Space.SHARED, shape, span) for total in self.totals]
+        own = count - 1 - own if self.reverse else own
+        stores = [Store(p, (at, row, own), value, span=span) for p, value in zip(parts, self._total(), strict=True)]
+        self.code += loops.guarded(writers.is_owner(thread), loops.unrolled(self.open, stores, span), span)
+        step = loops.counter("part", count - 1)
+        prefix = self._prefix(lambda element: self._combine(self._total(), element))
+        advance = self._assign(self.totals, at, self._combine(self._total(), [p[at, row, step + 1] for p in parts]))
+        self._emit(self.open, self._assign(self.totals, at, [part[at, row, 0] for part in parts]))
+        self._emit([step, *self.open], [*loops.guarded(own.equals(step + 1), prefix, span), *advance])
+        context.note(span, f"{count} partial results meet in shared memory")
+
+
+def _contains(digit: Digit, part: Digit) -> bool:
+    return digit.stride <= part.stride < digit.stride * digit.extent

@@ -1,0 +1,256 @@
+"""Turns streams into rings, and schedules the rings' two ends.
+
+With a bulk engine, the loads go to a role of their own: one extra thread walks the kernel's loops and runs as far ahead
+as the rings allow. Otherwise every thread has both roles, and loads a fixed number of iterations ahead.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Iterable
+
+from tilebridge.core import loops
+from tilebridge.core.copy_engines import BulkPlan
+from tilebridge.core.ir import (
+    ZERO,
+    Atomic,
+    Barrier,
+    Body,
+    Buffer,
+    Copy,
+    Expr,
+    For,
+    Gemm,
+    If,
+    Kernel,
+    Let,
+    Load,
+    Region,
+    Space,
+    Stmt,
+    Store,
+    ThreadGroup,
+    Var,
+    const,
+    walk,
+)
+from tilebridge.core.ir.dtypes import uint64
+from tilebridge.core.ir.scheduled import Background, BulkCopy, Ring, RingOp, Turn, extended
+from tilebridge.core.passes.context import Context
+from tilebridge.core.passes.streams import Stream, find_streams
+
+_FEWEST_STAGES = 2
+"""A pipeline gets at least these, memory permitting: with one, nothing runs ahead."""
+
+
+def form_rings(kernel: Kernel, context: Context) -> Kernel:
+    streams = find_streams(kernel, context)
+    if not any(stream.loop for stream in streams):
+        return kernel
+    plans = _bulk_plans(kernel, streams, context)
+    if plans:
+        return _two_roles(kernel, [stream for stream in streams if stream.copy in plans], plans, context)
+    stray = {s.copy.dest.buffer for s in streams if not (s.loop and s.copy in s.loop.body and _depth(s, context) > 1)}
+    uses = collections.Counter((s.copy.dest.buffer, s.loop) for s in streams)
+    stray |= {buffer for (buffer, _), count in uses.items() if count > 1}
+    return _one_role(kernel, [stream for stream in streams if stream.copy.dest.buffer not in stray], context)
+
+
+def _depth(stream: Stream, context: Context) -> int:
+    if stream.loop is None:
+        return 1
+    return max(max(stream.loop.stages or 0, _FEWEST_STAGES) - context.thrift.fewer_stages, 1)
+
+
+def _bulk_plans(kernel: Kernel, streams: list[Stream], context: Context) -> dict[Copy, BulkPlan]:
+    """The plans of the streams that a loading role would take, or none if there should be no such role."""
+    engine, loop = context.bulk_engine, next(stream.loop for stream in streams if stream.loop)
+    if engine is None:
+        return {}
+    if not context.options.warp_specialize:
+        context.note(loop.span, "no producer role: warp specialisation is turned off")
+        return {}
+    if context.threads % engine.group_threads or 2 * context.threads > context.target.max_threads:
+        most = context.target.max_threads // 2
+        context.note(
+            loop.span, f"no producer role: it needs a multiple of {engine.group_threads} threads, up to {most}"
+        )
+        return {}
+    plans = {stream.copy: engine.plan(stream.copy, context) for stream in streams}
+    refused = set()
+    for copy, plan in plans.items():
+        if isinstance(plan, str):
+            context.note(copy.span, plan)
+            refused.add(copy.dest.buffer)
+    pipelined = [stream for stream in streams if stream.loop]
+    left = [stream for stream in pipelined if stream.copy.dest.buffer in refused]
+    if len(left) == len(pipelined) or any(isinstance(user, Gemm) for stream in left for user in stream.users):
+        return {}
+    return {copy: plan for copy, plan in plans.items() if not isinstance(plan, str) and copy.dest.buffer not in refused}
+
+
+class _Slots(walk.Substitution):
+    """Points the accesses to some buffers at one slot of their rings."""
+
+    def __init__(self, rings: dict[Buffer, Buffer], slot: Var) -> None:
+        super().__init__({})
+        self.rings = rings
+        self.slot = slot if slot.high else ZERO
+
+    def visit(self, original: Expr, args: tuple[Expr, ...]) -> Expr:
+        if isinstance(original, Load) and original.buffer in self.rings:
+            return self.rings[original.buffer][(self.slot, *args)]
+        return super().visit(original, args)
+
+    def field(self, value: object) -> object:
+        if isinstance(value, Region) and value.buffer in self.rings:
+            return Region(self.rings[value.buffer], (self.slot, *map(self, value.origin)), (1, *value.extents))
+        return super().field(value)
+
+    def statement(self, original: Stmt) -> Body:
+        stmt = self.operands(original)
+        if isinstance(stmt, Store | Atomic) and stmt.buffer in self.rings:
+            return (dataclasses.replace(stmt, buffer=self.rings[stmt.buffer], indices=(self.slot, *stmt.indices)),)
+        return (stmt,)
+
+
+class _Rings:
+    """The rings of a kernel. Streams with equal keys share their turns."""
+
+    def __init__(self, streams: list[Stream], key: Callable[[Stream], object], bulk: bool, context: Context) -> None:
+        self.context = context
+        self.slotted: dict[Buffer, Buffer] = {}
+        self.groups: dict[object, list[Stream]] = collections.defaultdict(list)
+        self.ring_of: dict[Buffer, Ring] = {}
+        depths: dict[Buffer, int] = collections.defaultdict(int)
+        for stream in streams:
+            self.groups[key(stream)].append(stream)
+            depths[stream.copy.dest.buffer] = max(depths[stream.copy.dest.buffer], _depth(stream, context))
+        for group in self.groups.values():
+            buffers = [stream.copy.dest.buffer for stream in group]
+            if buffers[0] not in self.ring_of:
+                ring = self._ring(buffers, depths[buffers[0]], bulk)
+                self.ring_of.update(dict.fromkeys(buffers, ring))
+
+    def _ring(self, buffers: list[Buffer], depth: int, bulk: bool) -> Ring:
+        context = self.context
+        for buffer in buffers:
+            layout = context.shared_layout(buffer)
+            step = layout.alignment // buffer.dtype.bytes
+            pitch = const(math.ceil(buffer.size / step) * step)
+            slotted = dataclasses.replace(buffer, shape=(const(depth), *buffer.shape), strides=(pitch, *buffer.strides))
+            self.slotted[buffer], context.shared_layouts[slotted] = slotted, layout
+            context.own_buffers.add(slotted)
+        name = "_".join(buffer.name for buffer in buffers)
+        signals = Buffer.dense(f"{name}_signals", uint64, Space.SHARED, [2 * depth]) if bulk else None
+        context.deepest_ring = max(context.deepest_ring, depth)
+        slot_bytes = sum(buffer.size * buffer.dtype.bytes for buffer in buffers)
+        return Ring(name, tuple(self.slotted[buffer] for buffer in buffers), depth, slot_bytes, signals)
+
+    def turn(self, turn: Turn, group: list[Stream]) -> tuple[RingOp, _Slots]:
+        """An operation on the group's ring, and what points the group's buffers at the slot that it gives."""
+        buffers = [stream.copy.dest.buffer for stream in group]
+        ring = self.ring_of[buffers[0]]
+        slot = Var.below("slot", ring.depth)
+        op = RingOp(turn, ring, slot if turn in (Turn.ACQUIRE, Turn.WAIT) else None, span=group[0].copy.span)
+        return op, _Slots({buffer: self.slotted[buffer] for buffer in buffers}, slot)
+
+
+def _needed(body: Body, wanted: Callable[[Stmt], Iterable[Stmt] | None]) -> Body:
+    """Just the wanted statements, with the loops, branches and bindings that lead to them."""
+    kept: list[Stmt] = []
+    used: set[Var] = set()
+    for stmt in reversed(body):
+        found = wanted(stmt)
+        if found is None and isinstance(stmt, For | If):
+            inner = walk.with_bodies(stmt, lambda nested: _needed(nested, wanted))
+            found = [inner] if any(walk.bodies(inner)) else []
+        elif found is None:
+            found = [stmt] if isinstance(stmt, Let) and stmt.var in used else []
+        kept[:0] = found
+        used |= walk.used(found)
+    return tuple(kept)
+
+
+def _two_roles(kernel: Kernel, streams: list[Stream], plans: dict[Copy, BulkPlan], context: Context) -> Kernel:
+    fillings = collections.Counter(stream.copy.dest.buffer for stream in streams)
+
+    def key(stream: Stream) -> object:
+        return (stream.users[0], stream.users[-1]) if fillings[stream.copy.dest.buffer] == 1 else stream.copy
+
+    rings = _Rings(streams, key, True, context)
+    loads: dict[Stmt, list[Stmt]] = {stream.copy: [] for stream in streams}
+    waits, releases, slots = (collections.defaultdict(list) for _ in range(3))
+    for group in rings.groups.values():
+        acquire, fill = rings.turn(Turn.ACQUIRE, group)
+        copies = [extended(fill.operands(s.copy), BulkCopy, plan=plans[s.copy], ring=acquire.ring) for s in group]
+        last = max((stream.copy for stream in group), key=list(walk.statements(kernel.body)).index)
+        loads[last] = [acquire, *copies, rings.turn(Turn.COMMIT, group)[0]]
+        wait, use = rings.turn(Turn.WAIT, group)
+        waits[group[0].users[0]].append(wait)
+        releases[group[0].users[-1]].append(rings.turn(Turn.RELEASE, group)[0])
+        for user in {user for stream in group for user in stream.users}:
+            slots[user].append(use)
+        for stream in group:
+            context.note(
+                stream.copy.span, f"{plans[stream.copy].summary}, by the producer, into {acquire.ring.depth} slots"
+            )
+
+    def consume(body: Body) -> Iterable[Stmt]:
+        for original in (stmt for stmt in body if stmt not in loads):
+            changed: Body = (walk.with_bodies(original, consume),)
+            for use in slots[original]:
+                changed = walk.transform(changed, use.statement)
+            yield from (*waits[original], *changed, *releases[original])
+
+    threads = context.threads
+    taken = {stmt.name for stmt in walk.statements(kernel.body) if isinstance(stmt, Barrier)}
+    context.workers_barrier = Barrier(max(set(range(1, context.target.named_barriers)) - taken), threads)
+    context.note(kernel.span, f"roles: one producer thread loads for {threads} consumer threads")
+    producer = ThreadGroup(threads, 1, _needed(kernel.body, loads.get))
+    return dataclasses.replace(kernel, body=(ThreadGroup(0, threads, tuple(consume(kernel.body))), producer))
+
+
+def _one_role(kernel: Kernel, streams: list[Stream], context: Context) -> Kernel:
+    # A buffer that several loops fill gets slots of its own in each: their lifetimes do not meet, so they share memory.
+    by_loop: dict[Stmt, list[Stream]] = collections.defaultdict(list)
+    for stream in streams:
+        assert stream.loop is not None
+        by_loop[stream.loop].append(stream)
+
+    def visit(body: Body) -> Iterable[Stmt]:
+        for stmt in body:
+            inner = walk.with_bodies(stmt, visit)
+            yield from (
+                _prefetching(inner, by_loop[stmt], context) if isinstance(inner, For) and stmt in by_loop else [inner]
+            )
+
+    return dataclasses.replace(kernel, body=tuple(visit(kernel.body)))
+
+
+def _prefetching(loop: For, group: list[Stream], context: Context) -> Body:
+    rings = _Rings(group, lambda _: None, False, context)
+    acquire, fill = rings.turn(Turn.ACQUIRE, group)
+    wait, use = rings.turn(Turn.WAIT, group)
+    ring, span, copies = acquire.ring, loop.span, {stream.copy for stream in group}
+    before: Body = ()
+    extent = loop.extent
+    if extent.reads_memory:
+        extent = Var.like("trips", loop.extent)
+        before = (Let(extent, loop.extent, span=span),)
+    loads = _needed(loop.body, lambda s: [Background(fill.statement(s), ring, span=s.span)] if s in copies else None)
+
+    def load(iteration: Expr) -> Body:
+        # Under its guard the iteration is one of the loop's own, so the loop's variable may stand for it.
+        ahead = Var.like(loop.var.name, loop.var)
+        body = (Let(ahead, iteration, span=span), acquire, *walk.Substitution({loop.var: ahead}).body(loads))
+        return (*loops.guarded(iteration < extent, body, span), rings.turn(Turn.COMMIT, group)[0])
+
+    early = Var.below("early", ring.depth - 1)
+    work = walk.transform([stmt for stmt in loop.body if stmt not in copies], use.statement)
+    steady = (wait, *load(loop.var + (ring.depth - 1)), *work, rings.turn(Turn.RELEASE, group)[0])
+    context.note(span, f"pipelined: each thread loads {ring.depth - 1} iterations ahead")
+    prologue = For(early, const(ring.depth - 1), load(early), span=span)
+    return (*before, prologue, dataclasses.replace(loop, extent=extent, body=steady))

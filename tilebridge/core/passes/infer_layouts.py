@@ -1,0 +1,240 @@
+"""Gives a layout to every fragment and every parallel loop. It never fails.
+
+Matrix plans have fixed some fragments. Layouts spread from those through loops and folds, in both directions; what is
+left is seeded for coalescing, largest loop first. Wherever a statement then needs an element that another thread holds,
+the fragment takes a trip through shared memory around that statement. Afterwards each `Parallel` is a `Spread`, and
+every fragment access is local.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+from tilebridge.core import loops
+from tilebridge.core.addressing import vector_width
+from tilebridge.core.effects import Access, Mode, accesses, declared, own_accesses
+from tilebridge.core.ir import (
+    TILE_STATEMENTS,
+    ZERO,
+    Atomic,
+    Body,
+    Buffer,
+    Kernel,
+    Parallel,
+    Print,
+    Reduce,
+    Scan,
+    Space,
+    Stmt,
+    Store,
+    Var,
+    walk,
+)
+from tilebridge.core.ir.linear import terms_of
+from tilebridge.core.ir.scheduled import Spread, extended
+from tilebridge.core.layout import Layout, SharedLayout
+from tilebridge.core.layout_rules import Placement, coalesced, follow, replicated
+from tilebridge.core.passes.context import Context
+from tilebridge.core.passes.divergence import Divergence
+
+_FEW_REGISTERS = 32
+"""A fragment may be replicated up to this many registers, whatever the loops around it use."""
+
+
+def infer_layouts(kernel: Kernel, context: Context) -> Kernel:
+    inference = _Inference(kernel, context)
+    inference.solve()
+    return dataclasses.replace(kernel, body=inference.rewrite(kernel.body))
+
+
+def has_side_effects(loop: Parallel) -> bool:
+    """Whether the loop does more than write fragments, so that only one replica of each point may run."""
+    return any(
+        isinstance(stmt, Atomic | Print) or (isinstance(stmt, Store) and stmt.buffer.space is not Space.FRAGMENT)
+        for stmt in walk.statements(loop.body)
+    )
+
+
+def _of_fragments(found: Iterable[Access]) -> list[Access]:
+    return list(dict.fromkeys(access for access in found if access.buffer.space is Space.FRAGMENT))
+
+
+def _shape(loop: Parallel) -> tuple[int, ...]:
+    return tuple(extent.high for extent in loop.extents)
+
+
+class _Inference:
+    def __init__(self, kernel: Kernel, context: Context) -> None:
+        self.context = context
+        self.layouts = context.layouts
+        self.divergence = Divergence(kernel, context)
+        everything = list(walk.statements(kernel.body))
+        self.uses = {s: _of_fragments(accesses(s.body)) for s in everything if isinstance(s, Parallel)}
+        self.folds = [stmt for stmt in everything if isinstance(stmt, Reduce | Scan)]
+        self.results = {dest.buffer for fold in self.folds for dest in fold.dests}
+        self.tiles = {a.buffer for s in everything if isinstance(s, TILE_STATEMENTS) for a in declared(s)}
+        self.tiles |= {access.buffer for uses in self.uses.values() for access in uses}
+        self.placed: dict[Parallel, Placement] = {}
+        self.users: dict[Buffer, list[Stmt]] = collections.defaultdict(list)
+        for stmt in (*self.uses, *self.folds):
+            for access in self.uses[stmt] if isinstance(stmt, Parallel) else declared(stmt):
+                self.users[access.buffer].append(stmt)
+        self.fragments = [buffer for buffer in walk.buffers(kernel.body) if buffer.space is Space.FRAGMENT]
+
+    def solve(self) -> None:
+        self._propagate(list(self.layouts))
+        unplaced = [loop for loop in self.uses if loop not in self.placed]
+        seeds = {loop: self._seed(loop) for loop in unplaced}
+        for loop in sorted(unplaced, key=lambda loop: seeds[loop][0], reverse=True):
+            if loop not in self.placed:
+                self._propagate(self._place(loop, seeds[loop][1]))
+        for fragment in self.fragments:
+            if fragment not in self.layouts and fragment not in self.results:
+                whole = loops.parallel(fragment.extents, lambda _: (), None)
+                small = fragment.size <= _FEW_REGISTERS and fragment not in self.tiles
+                self.layouts[fragment] = replicated(fragment.extents) if small else self._seed(whole)[1]
+                self._propagate([fragment])
+
+    def _propagate(self, known: list[Buffer]) -> None:
+        work = collections.deque(known)
+        while work:
+            for stmt in self.users[work.popleft()]:
+                if isinstance(stmt, Reduce | Scan):
+                    work.extend(self._fold(stmt))
+                elif isinstance(stmt, Parallel) and stmt not in self.placed and (layout := self._follow(stmt)):
+                    work.extend(self._place(stmt, layout))
+
+    def _fold(self, fold: Reduce | Scan) -> list[Buffer]:
+        source = self.layouts.get(fold.sources[0].buffer)
+        if source is None or fold.dests[0].buffer in self.layouts:
+            return []
+        for dest in fold.dests:
+            self.layouts[dest.buffer] = source if isinstance(fold, Scan) else source.without(fold.axis)
+        return [dest.buffer for dest in fold.dests]
+
+    def _follow(self, loop: Parallel) -> Layout | None:
+        """Of the layouts that known fragments suggest, the one that leaves the least data in the wrong threads."""
+        known = [access for access in self.uses[loop] if access.buffer in self.layouts]
+        suggested = [follow(loop.vars, self.layouts[access.buffer], access.region.origin) for access in known]
+        candidates = [layout for layout in dict.fromkeys(suggested) if layout]
+        if len(candidates) < 2:
+            return candidates[0] if candidates else None
+
+        def cost(layout: Layout) -> int:
+            return sum(b.size for b in self._strays(loop, Placement(loop.vars, layout, self.context.thread), known))
+
+        return min(candidates, key=cost)
+
+    def _place(self, loop: Parallel, layout: Layout) -> list[Buffer]:
+        self.placed[loop] = placement = Placement(loop.vars, layout, self.context.thread)
+        found = []
+        for access in self.uses[loop]:
+            fragment = access.buffer
+            if fragment not in self.layouts and fragment not in self.results:
+                projected = placement.project(fragment.extents, access.region.origin)
+                if projected and projected.registers <= max(_FEW_REGISTERS, 4 * layout.registers):
+                    self.layouts[fragment] = projected
+                    found.append(fragment)
+        return found
+
+    def _seed(self, loop: Parallel) -> tuple[tuple[int, ...], Layout]:
+        """The loop's claim to go first, and the layout that suits its best access to memory."""
+        context, shape = self.context, _shape(loop)
+        best = (0, 1, len(shape) - 1, 4)
+        widest = max((access.buffer.dtype.bytes for access in accesses(loop.body)), default=1)
+        limit = min(2 * math.prod(shape) // context.threads, 2 * context.target.vector_bytes // widest)
+        for stmt in walk.statements(loop.body):
+            for access in own_accesses(stmt):
+                buffer = access.buffer
+                if buffer.space not in (Space.GLOBAL, Space.SHARED):
+                    continue
+                offset = context.offset(buffer, access.region.origin)
+                plain = SharedLayout().offset(buffer, access.region.origin)
+                atomic = stmt if isinstance(stmt, Atomic) and access.mode is Mode.ATOMIC else None
+                for axis, var in enumerate(loop.vars):
+                    if terms_of(plain)[0].get(var) == 1:
+                        width = vector_width(buffer, offset, var, context, atomic)
+                        best = max(best, (1 + (buffer.space is Space.GLOBAL), width, axis, buffer.dtype.bytes))
+        rank, width, axis, item_bytes = best
+        while width > max(limit, 1):
+            width //= 2
+        layout = coalesced(shape, axis, width, item_bytes, context.threads, context.target.lanes)
+        return (math.prod(shape), rank, width), layout
+
+    def _strays(self, loop: Parallel, placement: Placement, uses: list[Access]) -> set[Buffer]:
+        """The fragments of which the loop needs elements that other threads hold."""
+        alone = has_side_effects(loop) and placement.layout.owners < self.context.threads
+        strays = set()
+        for access in uses:
+            layout = self.layouts[access.buffer]
+            register = placement.register_of(layout, access.region.origin)
+            writes = access.mode is not Mode.READ
+            irregular = register is None or register.reads_memory or self.divergence.varies(register)
+            if irregular or (writes and (alone or not placement.reaches_replicas(layout))):
+                strays.add(access.buffer)
+        return strays
+
+    def _thread_strays(self, statements: Iterable[Stmt]) -> Iterator[Buffer]:
+        """The same for per-thread code, which can use a fragment in place only if every thread holds all of it."""
+        for stmt in statements:
+            for access in _of_fragments(own_accesses(stmt)):
+                if isinstance(stmt, TILE_STATEMENTS) and access in declared(stmt):
+                    continue
+                differs = stmt in self.divergence.divergent or any(map(self.divergence.varies, walk.expressions(stmt)))
+                private = access.buffer not in self.tiles and not any(map(self.divergence.varies, access.region.origin))
+                if self.layouts[access.buffer].owners > 1 or (access.mode is Mode.WRITE and differs and not private):
+                    yield access.buffer
+
+    def rewrite(self, body: Body) -> Body:
+        return tuple(result for stmt in body for result in self._rewrite(stmt))
+
+    def _rewrite(self, stmt: Stmt) -> Body:
+        if isinstance(stmt, Parallel):
+            placement = self.placed[stmt]
+            spread = extended(stmt, Spread, layout=placement.layout)
+            return self._staged(spread, self._strays(stmt, placement, self.uses[stmt]), whole=True)
+        if any(isinstance(inner, TILE_STATEMENTS) for inner in walk.statements([stmt])):
+            *before, stmt = self._staged(stmt, set(self._thread_strays([stmt])), whole=False)
+            return (*before, walk.with_bodies(stmt, self.rewrite))
+        return self._staged(stmt, set(self._thread_strays(walk.statements([stmt]))), whole=True)
+
+    def _staged(self, stmt: Stmt, strays: set[Buffer], whole: bool) -> Body:
+        """Lets the statement (only its own operands, unless `whole`) use shared copies of some fragments."""
+        context, span = self.context, stmt.span
+        before: list[Stmt] = []
+        after: list[Stmt] = []
+        copies = {}
+        for fragment in (fragment for fragment in self.fragments if fragment in strays):
+            copy = copies[fragment] = context.temporary(
+                fragment.name, fragment.dtype, Space.SHARED, fragment.extents, span
+            )
+            context.shared_layouts[copy] = SharedLayout.widest(copy)
+            context.note(span, f"{fragment.name} passes through shared memory: other threads hold the elements needed")
+            if not (isinstance(stmt, Parallel) and overwrites(stmt, fragment)):
+                before.append(self._transfer(fragment, copy, stmt))
+            if whole and fragment in context.effects(stmt).writes:
+                after.append(self._transfer(copy, fragment, stmt))
+        if copies:
+            change = walk.Substitution({}, copies)
+            stmt = change.body([stmt])[0] if whole else change.operands(stmt)
+        return (*before, stmt, *after)
+
+    def _transfer(self, source: Buffer, dest: Buffer, at: Stmt) -> Spread:
+        def assign(position: Sequence[Var]) -> Body:
+            return (Store(dest, tuple(position), source[tuple(position)], span=at.span),)
+
+        loop = loops.parallel(source.extents, assign, at.span)
+        layout = self.layouts[source if source.space is Space.FRAGMENT else dest]
+        return extended(loop, Spread, layout=layout)
+
+
+def overwrites(loop: Parallel, buffer: Buffer) -> bool:
+    """Whether the loop writes every element of the buffer and reads none."""
+    if _shape(loop) != buffer.extents or any(a.buffer is buffer and a.mode is Mode.READ for a in accesses(loop.body)):
+        return False
+    position = tuple(var if var.high else ZERO for var in loop.vars)
+    stores = [stmt for stmt in loop.body if isinstance(stmt, Store) and stmt.buffer is buffer]
+    return any(store.indices in (position, loop.vars) for store in stores)

@@ -1,0 +1,103 @@
+"""Staggers a loop of two dependent GEMMs, so that the arithmetic between them runs under the matrix units.
+
+The last GEMM, and whatever touches its accumulator, form a second stage that runs one iteration late: behind the next
+iteration's first GEMM, and in front of the arithmetic on that GEMM's result. Statements change places only where their
+effects do not conflict, so no value needs a second copy.
+
+    for n:  s = q @ k[n];  p = f(s);  o = g(o) + p @ v[n]
+    for n:  s = q @ k[n];  o = g(o) + p @ v[n - 1];  p = f(s)        (with the first and last steps peeled)
+"""
+
+from __future__ import annotations
+
+import dataclasses
+
+from tilebridge.core import loops, occupancy
+from tilebridge.core.ir import ZERO, Atomic, Barrier, Body, Expr, For, Kernel, Let, Print, Stmt, Var, WaveBarrier, walk
+from tilebridge.core.ir.scheduled import BlockLoop, PlannedGemm, RingOp
+from tilebridge.core.passes.context import Context
+from tilebridge.core.passes.divergence import exits
+
+
+def overlap_gemms(kernel: Kernel, context: Context) -> Kernel:
+    if context.workers_barrier is None:
+        return kernel
+
+    def change(loop: Stmt) -> Body | None:
+        if not isinstance(loop, For) or isinstance(loop, BlockLoop) or len(list(filter(_is_async, loop.body))) < 2:
+            return None
+        stages = _Stages(loop, context)
+        if not stages.has_work_between():
+            return None
+        needed = occupancy.registers_needed((loop,), context)
+        crowded = needed > occupancy.share_registers(1, needed, context).worker
+        obstacle = stages.obstacle() or ("the accumulators would not fit in registers" if crowded else None)
+        context.note(loop.span, f"GEMMs not overlapped: {obstacle}" if obstacle else _OVERLAPPED)
+        return None if obstacle else stages.staggered()
+
+    return dataclasses.replace(kernel, body=walk.transform(kernel.body, change))
+
+
+_OVERLAPPED = "overlapped: the last GEMM runs an iteration late, under the arithmetic on the first one's result"
+
+
+def _is_async(stmt: Stmt) -> bool:
+    return isinstance(stmt, PlannedGemm) and stmt.plan.queue is not None
+
+
+class _Stages:
+    def __init__(self, loop: For, context: Context) -> None:
+        self.loop = loop
+        self.effects = context.effects
+        gemms = [stmt for stmt in loop.body if isinstance(stmt, PlannedGemm) and _is_async(stmt)]
+        self.first, self.last = gemms[0], gemms[-1]
+        late = [stmt for stmt in loop.body if self.effects(stmt).touches(self.last.c.buffer)]
+        work = [stmt for stmt in loop.body if stmt not in late and not isinstance(stmt, RingOp)]
+        turns = [s for s in loop.body if isinstance(s, RingOp) and not self.effects(s).conflicts(self.effects(*work))]
+        self.late: list[Stmt] = []
+        early: list[Stmt] = []
+        for stmt in loop.body:
+            follows = stmt in late or stmt in turns or self.effects(stmt).conflicts(self.effects(*self.late))
+            (self.late if follows else early).append(stmt)
+        self.early = early
+        issued = [n for n, stmt in enumerate(early) if _is_async(stmt) and stmt.c == self.first.c]  # type: ignore[attr-defined]
+        self.head, self.rest = (early[: issued[-1] + 1], early[issued[-1] + 1 :]) if issued else ([], early)
+
+    def has_work_between(self) -> bool:
+        between = self.effects(*(stmt for stmt in self.rest if not isinstance(stmt, RingOp)))
+        return bool(self.head) and between.touches(self.first.c.buffer) and between.conflicts(self.effects(self.last))
+
+    def obstacle(self) -> str | None:
+        late, early = self.effects(*self.late), self.effects(*self.early)
+        if self.effects(*self.head).conflicts(late) or any(isinstance(v, Var) for v in early.writes & late.reads):
+            return "the last GEMM needs data that the first one's next iteration replaces"
+        if any(isinstance(stmt, RingOp) and stmt.ring.depth < 2 for stmt in walk.statements(self.loop.body)):
+            return "a ring has only one slot"
+        if exits(self.loop.body) or self.loop.extent.reads_memory:
+            return "the number of iterations is not known at the start"
+        if any(isinstance(s, Barrier | WaveBarrier | Atomic | Print) for s in walk.statements(self.loop.body)):
+            return "the loop synchronises or has effects whose order shows"
+        return None
+
+    def _sunk(self) -> list[Stmt]:
+        """The rest of the first stage, with all that must wait for the last GEMM moved to the end."""
+        blocked = self.effects(self.last)
+        sooner: list[Stmt] = []
+        later: list[Stmt] = []
+        for stmt in self.rest:
+            waits = self.effects(stmt).conflicts(blocked)
+            (later if waits else sooner).append(stmt)
+            blocked = blocked | self.effects(stmt) if waits else blocked
+        return sooner + later
+
+    def staggered(self) -> Body:
+        loop, span = self.loop, self.loop.span
+
+        def at(iteration: Expr, body: list[Stmt]) -> Body:
+            return walk.Substitution({loop.var: iteration}).body(body)
+
+        step, final = Var.below(loop.var.name, loop.extent - 1), Var.like(loop.var.name, loop.var)
+        steady = (*at(step + 1, self.head), *at(step, self.late), *at(step + 1, self._sunk()))
+        middle = dataclasses.replace(loop, var=step, extent=loop.extent - 1, body=steady)
+        body = (*at(ZERO, self.early), middle, Let(final, loop.extent - 1, span=span), *at(final, self.late))
+        return loops.guarded(loop.extent > 0, body, span)
