@@ -90,8 +90,8 @@ class AssertionFailed(SimulationError):
 class Location(NamedTuple):
     """A `Run` operand: for each lane, the byte address of its first element.
 
-    Registers count from their buffer's start, and shared memory from the block's. A global address is as aligned as
-    the real one.
+    Registers count from their buffer's start, and shared memory from the block's. A global address is misaligned
+    where the tensor's is.
     """
 
     buffer: Buffer

@@ -22,7 +22,7 @@ from tilebridge.core.ir import Buffer, Descriptor, Expr, Instruction, ThreadKern
 from tilebridge.core.ir.evaluate import evaluate
 from tilebridge.core.ir.ops import Array
 from tilebridge.core.target import Target
-from tilebridge.plugins.simulation import Model, TensorView
+from tilebridge.plugins.simulation import Model, SimulationError, TensorView
 
 _MOST_BLOCKS = 1 << 21
 _SHARED_BYTES_PER_BATCH = 1 << 24
@@ -36,8 +36,11 @@ def run(
     models: Mapping[type[Instruction], Model] | None = None,
 ) -> None:
     """Simulates a kernel. `values` has a contiguous array for each global buffer, and a number for each scalar."""
-    with np.errstate(all="ignore"):
-        Launch(kernel, target, values).run(models or {})
+    try:
+        with np.errstate(all="ignore"):
+            Launch(kernel, target, values).run(models or {})
+    except SimulationError as fault:
+        raise fault.with_traceback(None) from None  # The fault is the kernel's, and our own frames only hide it.
 
 
 class Launch:

@@ -13,8 +13,9 @@ from tilebridge.backends.sim.shadow import Shadow
 from tilebridge.core.ir import Buffer
 from tilebridge.core.ir.ops import Array
 
-_ALIGNMENT = 256
-"""An offset in a memory is as aligned as the real address, up to this. No access is larger."""
+_ALIGNMENT = 16
+"""What a launch guards. An array aligned to this stands for a device allocation, which is aligned to any access."""
+_LARGEST_PIECE = 256
 
 
 def piece_type(size: int) -> np.dtype[np.generic]:
@@ -69,7 +70,7 @@ def global_windows(arrays: Mapping[Buffer, Array], watched: Set[Buffer]) -> dict
     windows: dict[Buffer, Window] = {}
     for group in groups:
         base = spans[group[0]][0] // _ALIGNMENT * _ALIGNMENT
-        size = (max(spans[buffer][1] for buffer in group) - base) // _ALIGNMENT * _ALIGNMENT + _ALIGNMENT
+        size = (max(spans[buffer][1] for buffer in group) - base) // _LARGEST_PIECE * _LARGEST_PIECE + _LARGEST_PIECE
         data = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(base))
         memory = Memory(data, None if watched.isdisjoint(group) else Shadow(size, shared=False))
         windows |= {buffer: Window(memory, spans[buffer][0] - base, spans[buffer][1] - base) for buffer in group}
