@@ -27,7 +27,10 @@ def reprint(tmp_path):
 
 @pytest.fixture
 def launch(run, target, reprint):
-    """`launch(prim_func, *arrays)` runs it in place. On one target, its printed source must give the same bits."""
+    """`launch(prim_func, *arrays)` runs it in place.
+
+    On one simulated target its printed source must give the same bits, and on the other NVRTC must accept it.
+    """
 
     def launch_once(function, *arguments):
         printed = reprint(function.program)
@@ -35,6 +38,8 @@ def launch(run, target, reprint):
         copies = [item.copy() if isinstance(item, np.ndarray) else item for item in arguments]
         is_dense = all(item.flags.c_contiguous for item in arguments if isinstance(item, np.ndarray))
         run(tilebridge.compile(function), *arguments)
+        if target == "sim:cuda:sm_80":
+            tilebridge.compile(function, target="cuda:sm_80")
         if target == "sim:cuda:sm_90a" and is_dense:
             # Another name gives another cache key, so that it is compiled afresh.
             run(tilebridge.compile(dataclasses.replace(printed, name="reprinted")), *copies)

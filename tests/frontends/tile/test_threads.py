@@ -1,5 +1,7 @@
 """Thread ids, atomics, shuffles, barriers and printing."""
 
+import ctypes
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -75,13 +77,14 @@ def test_tile_atomics_broadcast_and_overhang(launch):
             T.fill(ones, 1)
             T.copy(T.atomic_add(Table[2, 0], ones, return_prev=True), Old)
             T.atomic_add(Table[0:2, :], Row)
-            T.atomic_max(Table[:, 0:1], 7)
+            floor = Row[5]
+            T.atomic_max(Table[:, 0:1], floor)
 
     start, row = np.arange(30, dtype=np.int32).reshape(5, 6), np.arange(6, dtype=np.int32)
     table, old = start.copy(), np.ones((4, 6), np.int32)
     launch(kernel, table, row, old)
     expected = start + np.array([row, row, *np.ones((3, 6))])
-    expected[:, 0] = np.maximum(expected[:, 0], 7)
+    expected[:, 0] = np.maximum(expected[:, 0], 5)
     assert_array_equal(table, expected)
     assert_array_equal(old, [*start[2:], [0] * 6])
 
@@ -155,7 +158,7 @@ def test_barriers_and_thread_groups(launch):
 MESSAGE = 'a "quoted" 100%d %s \\n\nsecond {line} größe'
 
 
-def test_printed_text_stays_text(capfd):
+def test_printed_text_stays_text(run, capfd):
     @T.prim_func
     def kernel(A: T.Tensor((2,), "int32")):
         with T.Kernel(1, threads=32):
@@ -163,7 +166,9 @@ def test_printed_text_stays_text(capfd):
             if T.get_thread_binding() == 5:
                 T.print(A[1] + 1, MESSAGE)
 
-    tilebridge.compile(kernel, target="sim:cuda:sm_90a")(np.array([7, 8], np.int32))
+    tilebridge.compile(kernel, target="cuda:sm_90a")
+    run(tilebridge.compile(kernel), np.array([7, 8], np.int32))
+    ctypes.CDLL(None).fflush(None)  # A GPU's driver prints through C's buffer.
     printed = capfd.readouterr().out
     assert printed.count("tile block (0): A[0] = 7\n") == printed.count("tile block (0): A[1] = 8\n") == 1
     assert f"{MESSAGE} block (0) thread 5: 9\n" in printed

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal, assert_array_less
 
 import tilebridge.language as T
 from tilebridge.layout import make_swizzled_layout
@@ -220,7 +220,7 @@ def test_a_fold_of_two_tiles_finds_the_first_maximum(launch):
     assert_array_equal(out, a.argmax(1))
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 1e-5), ("float32", 1e-5), ("tfloat32", 2e-2)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 2**-19), ("float32", 2**-19), ("tfloat32", 2**-9)])
 def test_gemm_transposes_and_clears_on_a_device_condition(launch, dtype, tolerance):
     @T.prim_func
     def kernel(A: T.Tensor((3, 32, 64), dtype), B: T.Tensor((3, 16, 32), dtype), C: T.Tensor((64, 16))):
@@ -238,7 +238,8 @@ def test_gemm_transposes_and_clears_on_a_device_condition(launch, dtype, toleran
     a, b = (random.standard_normal(shape).astype(T.dtype(dtype).as_numpy()) for shape in ((3, 32, 64), (3, 16, 32)))
     c = np.zeros((64, 16), np.float32)
     launch(kernel, a, b, c)
-    assert_allclose(c, np.einsum("skm,snk->mn", a[1:].astype(float), b[1:].astype(float)), atol=tolerance)
+    products = np.einsum("skm,snk->mnsk", a[1:].astype(float), b[1:].astype(float))
+    assert_array_less(abs(c - products.sum((2, 3))), tolerance * abs(products).sum((2, 3)))
 
 
 def test_views_share_memory(launch):

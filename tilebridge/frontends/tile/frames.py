@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilebridge.frontends.tile import control, dtypes, loops, scalars, threads, values
-from tilebridge.frontends.tile.buffers import Tile, Variable, snapshot
+from tilebridge.frontends.tile.buffers import Element, Tile, Variable, snapshot
 from tilebridge.frontends.tile.builder import Block, Builder, Role
 from tilebridge.frontends.tile.positions import here, invalid, unsupported
 from tilebridge.frontends.tile.values import Value
@@ -118,8 +118,8 @@ class Frame:
             value.is_new = False
         elif isinstance(value, scalars.Unevaluated):
             value = value.value
-        elif isinstance(value, Value):
-            value.pinned(name)
+        elif isinstance(value, Value) and (isinstance(value, Element) or value.expr.reads_memory):
+            value = Value(value.pinned(name), value.is_index)  # It is a number now, and no longer names a place.
         return self.bind(name, value)
 
     @staticmethod

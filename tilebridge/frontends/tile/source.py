@@ -20,6 +20,7 @@ from tilebridge.frontends.tile.frames import Frame
 from tilebridge.frontends.tile.positions import invalid, span_of
 from tilebridge.frontends.tile.rewrite import rewrite
 
+_POSTPONED = __future__.annotations.compiler_flag
 _PARSING = threading.RLock()
 """Python 3.11 counts the depth of AST conversions in one global, and fails if two threads interleave."""
 
@@ -60,7 +61,8 @@ def _translate(code: CodeType, identity: int, outer: tuple[str, ...]) -> tuple[C
     assert isinstance(scope, ast.FunctionDef)
     scope.body = [rewrite(definition, code.co_varnames + code.co_cellvars)]
     definition.name = "<kernel>"  # Under its own name it would hide the global of that name from itself.
-    rewritten = _code_within(_code_within(compile(module, file, "exec", dont_inherit=True)))
+    compiled = compile(module, file, "exec", code.co_flags & _POSTPONED, dont_inherit=True)
+    rewritten = _code_within(_code_within(compiled))
     return rewritten.replace(co_name=code.co_name, co_qualname=code.co_qualname), spans
 
 
@@ -88,7 +90,7 @@ class Source:
         self.signature = inspect.signature(function)
         code = function.__code__
         linecache.lazycache(code.co_filename, function.__globals__)
-        postponed = code.co_flags & __future__.annotations.compiler_flag or any(
+        postponed = code.co_flags & _POSTPONED or any(
             isinstance(annotation, str) for annotation in function.__annotations__.values()
         )
         self.enclosing = _enclosing_locals(code) if postponed else {}
