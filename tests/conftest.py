@@ -72,7 +72,7 @@ def _run_on_gpu(kernel, *args, **kwargs):
             return value
         root = _root(value)
         if id(root) not in mirrors:
-            raw = root.reshape(-1, order="A").view(np.uint8)
+            raw = root.ravel(order="K").view(np.uint8)
             mirrors[id(root)] = raw, torch.from_numpy(raw.copy()).cuda()
         dtype = getattr(torch, value.dtype.name)
         if not value.size:

@@ -32,7 +32,8 @@ def _main(contender: str, kernel: str, arguments: Config, target: str) -> None:
 
     languages.kernels(contender)
     if contender == OURS:
-        importlib.import_module("tilebridge.core.lowering")
+        for module in ("ml_dtypes", "tilebridge.core.lowering", "tilebridge.core.printer"):
+            importlib.import_module(module)
         machine = registry.machine(registry.target(target))
         registry.hook.tilebridge_toolchain(target=machine.target)
     imported = time.perf_counter()

@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 class JITKernel:
     """Call it with the program's inputs. It returns None, the one output, or a list of the outputs.
 
-    The source, the assembly and the explanation are those of the variant that a call chose last. Before any call they
-    are those for aligned, disjoint tensors whose rows are multiples of 16 elements.
+    The source, the assembly and the explanation are those of the variant chosen for the latest new kind of call. Before
+    any call they are those for aligned, disjoint tensors whose rows are multiples of 16 elements.
     """
 
     def __init__(self, program: Program, target: str | None, options: Options) -> None:
