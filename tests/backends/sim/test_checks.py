@@ -268,7 +268,7 @@ def polling_with_a_counter(faulty):
 @trips(faults.Deadlock, named=(1,))
 def more_registers_than_the_block_has(faulty):
     give, take = issue(ptx.SetRegisters(40, False)), at(1, issue(ptx.SetRegisters(240 if faulty else 232, True)))
-    return Bench(384), [ThreadGroup(0, 256, (take,)), ThreadGroup(256, 128, (give,))]
+    return Bench(384, 8), [ThreadGroup(0, 256, (take,)), ThreadGroup(256, 128, (give,))]
 
 
 @trips(faults.UninitializedRead, named=(1,))

@@ -254,8 +254,10 @@ class _InstructionGate(Gate):
         return np.equal(np.bincount(teams)[teams], self.team)
 
     def ready(self, batch: Batch, frame: Frame) -> Array:
-        whole = self._whole(batch, frame)
-        return whole if self._model.ready is None else whole & self._call(self._model.ready, batch, frame)
+        ready = self._whole(batch, frame)
+        if self._model.ready is not None and (whole := frame.where(ready)) is not None:
+            ready[ready.nonzero()] = self._call(self._model.ready, batch, whole)
+        return ready
 
     def run(self, batch: Batch, frame: Frame) -> None:
         self._call(self._model.run, batch, frame)

@@ -102,7 +102,7 @@ def _registers(threads: Threads, lane: int) -> tuple[Array, int]:
 def _has_registers(threads: Threads, change: SetRegisters) -> Array:
     """An increase waits until the block's other warpgroups have given up enough."""
     ready, claimed = np.zeros(len(threads.lanes), bool), Counter[int]()
-    for lane in np.flatnonzero(threads.thread % WARPGROUP == 0).tolist():
+    for lane in threads.lanes[::WARPGROUP].tolist():
         held, most = _registers(threads, lane)
         block, more = int(threads.block[lane]), change.count - held[threads.thread[lane] // WARPGROUP]
         if held.sum() + claimed[block] + more <= most or not change.increase:
