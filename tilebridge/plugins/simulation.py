@@ -235,7 +235,7 @@ class Model:
 
     run: Callable[..., None]
     together: int = 1
-    """How many consecutive threads must execute it at once: `run` and `ready` get whole, aligned groups of this size."""
+    """How many consecutive threads must execute it at once. `run` and `ready` get whole, aligned groups of these."""
     ready: Callable[..., Array] | None = None
     """For an instruction that blocks: which lanes may `run` now. Must change nothing."""
     stuck: Callable[..., SimulationError] | None = None

@@ -14,6 +14,7 @@ from tilebridge.backends.sim.accesses import READ, WRITE, Access, Kind
 from tilebridge.backends.sim.frames import run_starts
 from tilebridge.backends.sim.memory import Memory, Window, piece_type
 from tilebridge.backends.sim.ordering import Ordering
+from tilebridge.backends.sim.queues import Queues
 from tilebridge.backends.sim.registers import Registers
 from tilebridge.backends.sim.shadow import Shadow
 from tilebridge.core.errors import InternalError, Span
@@ -55,12 +56,14 @@ class Batch:
         self.released = np.zeros(blocks * threads, bool)
         """Whether the barrier that a thread last reached has completed."""
         self.registers_fenced = np.zeros(blocks * threads, np.int32)
+        self.queues = Queues(self)
         self.arrivals: list[Callable[[], None]] = []
         """Asynchronous writes that are under way."""
         self.ordering = Ordering(launch.clock, first_block, blocks, threads, _SIGNALS * program.has_instructions)
         self.acquires = program.acquires and self.settings.checks
         self._held = program.held if self.settings.checks else set()
         self._registers: dict[Buffer, Registers] = {}
+        self._windows: dict[Buffer | None, Window] = {}
         self._states: dict[object, Any] = {}
         self._pitch = -(-self.kernel.shared_bytes // _SHARED_ALIGNMENT) * _SHARED_ALIGNMENT
         size = blocks * self._pitch
@@ -68,7 +71,7 @@ class Batch:
         self._shared = Memory(np.full(size, 0xFF, np.uint8), shadow)
 
     def finish(self) -> None:
-        for state in self._states.values():
+        for state in (*self._states.values(), self.queues):
             state.finish()
 
     def state(self, kind: Callable[[], S]) -> S:
@@ -96,6 +99,11 @@ class Batch:
 
     def window(self, buffer: Buffer | None) -> Window:
         """A shared one is that within a block. None stands for all of shared memory."""
+        if buffer not in self._windows:
+            self._windows[buffer] = self._find_window(buffer)
+        return self._windows[buffer]
+
+    def _find_window(self, buffer: Buffer | None) -> Window:
         if buffer is None:
             return Window(self._shared, 0, self.kernel.shared_bytes)
         places = self.launch.windows if buffer.space is Space.GLOBAL else self.kernel.shared

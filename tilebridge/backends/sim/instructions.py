@@ -16,7 +16,6 @@ from tilebridge.backends.sim.expressions import Plan
 from tilebridge.backends.sim.frames import Frame
 from tilebridge.backends.sim.memory import Memory, piece_type
 from tilebridge.backends.sim.ordering import Knowledge
-from tilebridge.backends.sim.queues import Queues
 from tilebridge.core.ir import AtomicOp, Descriptor, Issue, Run, Scope, Space
 from tilebridge.core.ir.ops import Array
 from tilebridge.plugins.simulation import Location, Pieces, Queue, State, TensorView
@@ -136,10 +135,10 @@ class Threads:
         self._record(memory, access, queue, None, land)
 
     def commit(self, queue: Queue) -> None:
-        self._queues().commit(queue, self._threads)
+        self._batch.queues.commit(queue, self._threads)
 
     def wait(self, queue: Queue, pending: int) -> None:
-        self._queues().wait(queue, self._threads, pending)
+        self._batch.queues.wait(queue, self._threads, pending)
         if queue.team > 1:
             self._batch.ordering.learn(self._threads, self._team_columns(queue, self._threads))
 
@@ -172,15 +171,10 @@ class Threads:
     def fence_registers(self) -> None:
         self._batch.registers_fenced[self._threads] = self._batch.launch.clock.tick()
 
-    def _queues(self) -> Queues:
-        queues = self._batch.state(Queues)
-        queues.batch = self._batch
-        return queues
-
     def _hold(self, registers: Location, rows: Array | None, queue: Queue) -> Array:
         buffer, index = registers.buffer, _index(registers)
         contents, free = self._batch.registers(buffer).hold(buffer, self._threads, index, registers.elements, rows)
-        self._queues().add(queue, self._threads, free, False)
+        self._batch.queues.add(queue, self._threads, free, False)
         return contents
 
     def _team_columns(self, queue: Queue, threads: Array) -> Array:
@@ -216,7 +210,7 @@ class Threads:
                 end(chosen)
 
         shared = access.buffer is None or access.buffer.space is Space.SHARED
-        self._queues().add(queue, access.threads, complete, shared and access.kind.reads)
+        self._batch.queues.add(queue, access.threads, complete, shared and access.kind.reads)
 
 
 def _index(registers: Location) -> Array:

@@ -25,7 +25,8 @@ class Registers:
     def __init__(self, batch: Batch, storage: Buffer, held: bool) -> None:
         self._batch = batch
         self._storage = storage
-        pitch = -(-storage.size * storage.dtype.bytes // 8) * 8
+        self._bytes = storage.size * storage.dtype.bytes
+        pitch = -(-self._bytes // 8) * 8
         self._data = np.full((len(batch.alive), pitch), 1 if storage.dtype is boolean else 0xFF, np.uint8)
         self._held = held
         if held:
@@ -79,7 +80,7 @@ class Registers:
 
     def _select(self, buffer: Buffer, threads: Array, index: Array, count: int, aligned: bool) -> Selection:
         low, high = (index.min(), index.max()) if index.ndim else (int(index),) * 2
-        last = self._storage.size * self._storage.dtype.bytes // buffer.dtype.bytes - (count or 1)
+        last = self._bytes // buffer.dtype.bytes - (count or 1)
         if low < 0 or high > last:
             lane = np.argmax((index < 0) | (index > last))
             where = f"{buffer.name}[{index.flat[lane]}] by {self._batch.describe(threads[lane])}"
