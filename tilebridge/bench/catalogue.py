@@ -67,20 +67,89 @@ def split_gemm(name: str, m: int, n: int, k: int, configs: Sequence[Config]) -> 
     )
 
 
-def attention(name: str, batch: int, heads: int, length: int, dim: int, causal: bool) -> Workload:
-    def cudnn(q: Tensor, k: Tensor, v: Tensor, _: Tensor) -> Tensor:
+def attention(name: str, shape: tuple[int, int, int, int], causal: bool, bias: str = "", window: int = 0) -> Workload:
+    batch, heads, length, dim = shape
+
+    def tensors() -> list[Tensor]:
+        q, k, v, out = (_normal(*shape, dtype="float16") for _ in range(4))
+        table = _normal(length, length, dtype="float16")
+        return [q, k, v, table.abs() / 64 if bias == "slope" else table, out]
+
+    def reference(q: Tensor, k: Tensor, v: Tensor, table: Tensor, out: Tensor) -> Tensor:
+        position = torch.arange(length, device=q.device)
+        behind = position[:, None] - position
+        hidden = (behind < 0) | (behind >= (window or length)) if causal else behind > length
+        result = torch.empty_like(out, dtype=torch.float32)
+        for head in range(heads):
+            added = {"matrix": table, "slope": -table[0, head].float() * behind, "": torch.zeros_like(table)}[bias]
+            one = (each[:, head : head + 1].float() for each in (q, k, v))
+            mask = added.float().masked_fill(hidden, -torch.inf)
+            result[:, head : head + 1] = functional.scaled_dot_product_attention(*one, attn_mask=mask)
+        return result
+
+    def cudnn(q: Tensor, k: Tensor, v: Tensor, *_: Tensor) -> Tensor:
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
             return functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
 
+    seen = window or length
+    pairs = length * seen - seen**2 / 2 if causal else length**2
+    sizes = {"batch": batch, "heads": heads, "length": length, "dim": dim, "causal": causal}
     return Workload(
         name,
         "attention",
-        {"batch": batch, "heads": heads, "length": length, "dim": dim, "causal": causal},
-        lambda: [_normal(batch, heads, length, dim, dtype="float16") for _ in range(4)],
-        lambda q, k, v, _: functional.scaled_dot_product_attention(q.float(), k.float(), v.float(), is_causal=causal),
-        libraries={"cuDNN": cudnn},
-        flops=4 * batch * heads * length**2 * dim / (1 + causal),
+        {**sizes, "bias": bias, "window": window},
+        tensors,
+        reference,
+        libraries={} if bias or window else {"cuDNN": cudnn},
+        flops=4 * batch * heads * pairs * dim,
     )
+
+
+def dual_gemm(name: str, m: int, n: int, k: int) -> Workload:
+    def gated(x: Tensor, gate: Tensor, up: Tensor, _: Tensor) -> Tensor:
+        return functional.silu(x @ gate) * (x @ up)
+
+    return Workload(
+        name,
+        "dual_gemm",
+        {"M": m, "N": n, "K": k},
+        lambda: [_normal(m, k) / k**0.5, _normal(k, n), _normal(k, n), _normal(m, n)],
+        lambda *tensors: gated(*(each.float() for each in tensors)),
+        configs=({"stages": 3}, {"stages": 4}),
+        libraries={"PyTorch": gated},
+        flops=4 * m * n * k,
+    )
+
+
+def linear_attention(name: str, shape: tuple[int, int, int, int]) -> Workload:
+    batch, heads, length, dim = shape
+
+    def reference(*tensors: Tensor) -> Tensor:
+        q, k, v = (each.float() for each in tensors[:3])
+        return torch.stack([(q[:, h] @ k[:, h].mT).tril() @ v[:, h] for h in range(heads)], dim=1)
+
+    return Workload(
+        name,
+        "linear_attention",
+        {"batch": batch, "heads": heads, "length": length, "dim": dim},
+        lambda: [_normal(*shape) for _ in range(4)],
+        reference,
+        configs=({"values": 64, "threads": 128}, {"values": 128, "threads": 256}),
+        flops=4 * batch * heads * length * dim * (64 + dim),
+    )
+
+
+def dequant_gemm(name: str, m: int, n: int, k: int) -> Workload:
+    def tensors() -> list[Tensor]:
+        scale, x, y = (_normal(*shape, dtype="float16") for shape in ((k // 128, n), (m, k), (n, m)))
+        return [torch.randint(256, (n, k // 2), dtype=torch.uint8), scale / 64, x, y]
+
+    def reference(w: Tensor, scale: Tensor, x: Tensor, _: Tensor) -> Tensor:
+        levels = torch.stack([w & 15, w >> 4], dim=-1).reshape(n, k).float() - 8
+        return (levels * scale.T.repeat_interleave(128, dim=1)) @ x.float().T
+
+    configs: list[Config] = [{"tile": (128, 128, 128)}, {"tile": (128, 256, 64)}]
+    return Workload(name, "dequant_gemm", {"M": m, "N": n, "K": k}, tensors, reference, configs, flops=2 * m * n * k)
 
 
 def add(name: str, n: int) -> Workload:
@@ -197,8 +266,14 @@ def _tensor_cores(quick: bool) -> Iterator[Workload]:
     ]
     yield split_gemm("gemm-256x256x32768-split", *size(256, 256, 32768), splits)
     shape = (1, 2, 256, 128) if quick else (4, 16, 8192, 128)
-    yield attention("attention", *shape, causal=False)
-    yield attention("attention-causal", *shape, causal=True)
+    yield attention("attention", shape, causal=False)
+    yield attention("attention-causal", shape, causal=True)
+    yield attention("attention-bias-matrix", shape, causal=False, bias="matrix")
+    yield attention("attention-bias-slope", shape, causal=False, bias="slope")
+    yield attention("attention-window", shape, causal=True, window=shape[2] // 2)
+    yield dual_gemm("dual-gemm", *size(4096, 4096, 4096))
+    yield linear_attention("linear-attention", shape if quick else (8, 32, 2048, 128))
+    yield dequant_gemm("dequant-gemm", *size(4096, 4096, 4096))
 
 
 def _memory_bound(quick: bool) -> Iterator[Workload]:

@@ -46,6 +46,7 @@ from tilebridge.core.passes.place_waits import place_waits
 from tilebridge.core.passes.settle_masks import settle_masks
 from tilebridge.core.passes.shuffles import legalise_shuffles, shuffle_through_memory
 from tilebridge.core.passes.specialise import specialise
+from tilebridge.core.passes.stage_loads import stage_loads
 from tilebridge.core.target import Machine
 
 Observer = Callable[[str, Kernel, float], None]
@@ -53,6 +54,7 @@ Observer = Callable[[str, Kernel, float], None]
 _BUILT_IN = {
     Phase.TILE: (specialise, canonicalise, check_convergence, shuffle_through_memory, settle_masks),
     Phase.SCHEDULE: (
+        stage_loads,
         choose_gemms,
         form_rings,
         order_blocks,
@@ -146,7 +148,9 @@ def _thriftier(context: Context) -> Thrift | None:
         return dataclasses.replace(thrift, persistent=False)
     if thrift.staged_stores and context.has_staged_stores:
         return dataclasses.replace(thrift, staged_stores=False)
-    return Thrift(fewer_stages=thrift.fewer_stages + 1) if context.deepest_ring > 1 else None
+    if context.has_staged_loads:
+        return Thrift(staged_loads=False)
+    return Thrift(staged_loads=False, fewer_stages=thrift.fewer_stages + 1) if context.deepest_ring > 1 else None
 
 
 def _launchable(kernel: Kernel, context: Context) -> ThreadKernel:

@@ -126,7 +126,11 @@ def split_gemm(M, N, K, splits, tile=(128, 128, 64), stages=4, threads=256):
 
 
 @tilebridge.jit(pass_configs=FAST_MATH)
-def attention(batch, heads, length, dim, causal, queries=128, keys=128, stages=2, threads=256):
+def attention(batch, heads, length, dim, causal, bias=None, window=0, queries=128, keys=128, stages=2, threads=256):
+    """`bias` is "matrix", to add `Bias[query, key]` to the scores, or "slope", to add `Bias[0, head] * (key - query)`.
+
+    With `window`, a query sees only that many keys, up to its own.
+    """
     assert length % keys == 0
     shape = (batch, heads, length, dim)
     scale = 1.4426950408889634 / dim**0.5
@@ -136,6 +140,7 @@ def attention(batch, heads, length, dim, causal, queries=128, keys=128, stages=2
         Q: T.Tensor(shape, "float16"),
         K: T.Tensor(shape, "float16"),
         V: T.Tensor(shape, "float16"),
+        Bias: T.Tensor((length, length), "float16"),
         Out: T.Tensor(shape, "float16"),
     ):
         with T.Kernel(T.ceildiv(length, queries), heads, batch, threads=threads) as (part, head, item):
@@ -155,16 +160,22 @@ def attention(batch, heads, length, dim, causal, queries=128, keys=128, stages=2
             T.copy(Q[item, head, first : first + queries, :], q)
             T.clear(total)
             T.clear(mass)
-            T.fill(peak, -T.infinity("float32"))
+            T.fill(peak, -1e30)
             steps = T.ceildiv(first + queries, keys) if causal else length // keys
-            for step in T.Pipelined(steps, num_stages=stages):
+            for step in T.Pipelined(T.max(first - window + 1, 0) // keys if window else 0, steps, num_stages=stages):
                 T.copy(K[item, head, step * keys : (step + 1) * keys, :], k)
                 T.gemm(q, k, scores, transpose_B=True, clear_accum=True, policy=T.GemmWarpPolicy.FullRow)
+                if bias == "matrix":
+                    for i, j in T.Parallel(queries, keys):
+                        scores[i, j] += Bias[first + i, step * keys + j] * dim**0.5
+                if bias == "slope":
+                    for i, j in T.Parallel(queries, keys):
+                        scores[i, j] += Bias[0, head] * dim**0.5 * (step * keys + j - first - i)
                 if causal:
                     for i, j in T.Parallel(queries, keys):
-                        scores[i, j] = T.if_then_else(
-                            step * keys + j <= first + i, scores[i, j], -T.infinity("float32")
-                        )
+                        behind = first + i - step * keys - j
+                        is_visible = (behind >= 0 and behind < window) if window else behind >= 0
+                        scores[i, j] = T.if_then_else(is_visible, scores[i, j], -T.infinity("float32"))
                 T.copy(peak, old_peak)
                 T.reduce_max(scores, peak, dim=1, clear=False)
                 for i in T.Parallel(queries):
@@ -183,6 +194,117 @@ def attention(batch, heads, length, dim, causal, queries=128, keys=128, stages=2
                 total[i, j] /= mass[i]
             T.copy(total, result)
             T.copy(result, Out[item, head, first : first + queries, :])
+
+    return main
+
+
+@tilebridge.jit(pass_configs=FAST_MATH)
+def dual_gemm(M, N, K, tile=(128, 128, 64), stages=3, threads=256):
+    """`silu(X @ Gate) * (X @ Up)`, the first half of a gated feed-forward layer."""
+    height, width, depth = tile
+
+    @T.prim_func
+    def main(
+        X: T.Tensor((M, K), "bfloat16"),
+        Gate: T.Tensor((K, N), "bfloat16"),
+        Up: T.Tensor((K, N), "bfloat16"),
+        Y: T.Tensor((M, N), "bfloat16"),
+    ):
+        with T.Kernel(T.ceildiv(N, width), T.ceildiv(M, height), threads=threads) as (column, row):
+            x = T.alloc_shared((height, depth), "bfloat16")
+            gate = T.alloc_shared((depth, width), "bfloat16")
+            up = T.alloc_shared((depth, width), "bfloat16")
+            result = T.alloc_shared((height, width), "bfloat16")
+            gated = T.alloc_fragment((height, width), "float32")
+            raised = T.alloc_fragment((height, width), "float32")
+            T.use_swizzle(8)
+            T.clear(gated)
+            T.clear(raised)
+            for k in T.Pipelined(T.ceildiv(K, depth), num_stages=stages):
+                T.copy(X[row * height, k * depth], x)
+                T.copy(Gate[k * depth, column * width], gate)
+                T.copy(Up[k * depth, column * width], up)
+                T.gemm(x, gate, gated)
+                T.gemm(x, up, raised)
+            for i, j in T.Parallel(height, width):
+                raised[i, j] *= gated[i, j] / (1 + T.exp(-gated[i, j]))
+            T.copy(raised, result)
+            T.copy(result, Y[row * height, column * width])
+
+    return main
+
+
+@tilebridge.jit
+def linear_attention(batch, heads, length, dim, chunk=64, values=128, stages=2, threads=128):
+    """Causal attention with no softmax. A block carries `k^T v`, for some value columns, from chunk to chunk."""
+    shape = (batch, heads, length, dim)
+
+    @T.prim_func
+    def main(
+        Q: T.Tensor(shape, "bfloat16"),
+        K: T.Tensor(shape, "bfloat16"),
+        V: T.Tensor(shape, "bfloat16"),
+        Out: T.Tensor(shape, "bfloat16"),
+    ):
+        with T.Kernel(dim // values, heads, batch, threads=threads) as (part, head, item):
+            q = T.alloc_shared((chunk, dim), "bfloat16")
+            k = T.alloc_shared((chunk, dim), "bfloat16")
+            v = T.alloc_shared((chunk, values), "bfloat16")
+            weights = T.alloc_shared((chunk, chunk), "bfloat16")
+            earlier = T.alloc_shared((dim, values), "bfloat16")
+            result = T.alloc_shared((chunk, values), "bfloat16")
+            scores = T.alloc_fragment((chunk, chunk), "float32")
+            state = T.alloc_fragment((dim, values), "float32")
+            total = T.alloc_fragment((chunk, values), "float32")
+            T.clear(state)
+            for step in T.Pipelined(T.ceildiv(length, chunk), num_stages=stages):
+                T.copy(Q[item, head, step * chunk : (step + 1) * chunk, :], q)
+                T.copy(K[item, head, step * chunk : (step + 1) * chunk, :], k)
+                T.copy(V[item, head, step * chunk : (step + 1) * chunk, part * values : (part + 1) * values], v)
+                T.gemm(q, k, scores, transpose_B=True, clear_accum=True)
+                for i, j in T.Parallel(chunk, chunk):
+                    weights[i, j] = T.if_then_else(j <= i, scores[i, j], 0)
+                T.copy(state, earlier)
+                T.gemm(weights, v, total, clear_accum=True)
+                T.gemm(q, earlier, total)
+                T.gemm(k, v, state, transpose_A=True)
+                T.copy(total, result)
+                T.copy(result, Out[item, head, step * chunk : (step + 1) * chunk, part * values : (part + 1) * values])
+
+    return main
+
+
+@tilebridge.jit
+def dequant_gemm(M, N, K, group=128, tile=(128, 128, 128), stages=3, threads=256):
+    """`W @ X^T` for 4-bit weights, two to a byte and offset by 8, with a scale for each `group` of a row."""
+    height, width, depth = tile
+    assert group % depth == 0
+
+    @T.prim_func
+    def main(
+        W: T.Tensor((N, K // 2), "uint8"),
+        Scale: T.Tensor((K // group, N), "float16"),
+        X: T.Tensor((M, K), "float16"),
+        Y: T.Tensor((N, M), "float16"),
+    ):
+        with T.Kernel(T.ceildiv(M, width), T.ceildiv(N, height), threads=threads) as (column, row):
+            w = T.alloc_shared((height, depth // 2), "uint8")
+            x = T.alloc_shared((width, depth), "float16")
+            result = T.alloc_shared((height, width), "float16")
+            packed = T.alloc_fragment((height, depth // 2), "uint8")
+            weights = T.alloc_fragment((height, depth), "float16")
+            total = T.alloc_fragment((height, width), "float32")
+            T.clear(total)
+            for k in T.Pipelined(T.ceildiv(K, depth), num_stages=stages):
+                T.copy(W[row * height, k * (depth // 2)], w)
+                T.copy(X[column * width, k * depth], x)
+                T.copy(w, packed)
+                for i, j in T.Parallel(height, depth):
+                    level = T.cast(packed[i, j // 2], "int32") >> j % 2 * 4 & 15
+                    weights[i, j] = T.cast(level - 8, "float16") * Scale[k * depth // group, row * height + i]
+                T.gemm(weights, x, total, transpose_B=True)
+            T.copy(total, result)
+            T.copy(result, Y[row * height, column * width])
 
     return main
 

@@ -53,7 +53,7 @@ class _Stores:
         body = tuple(self._visit(self.body, [], self._bypass))
         used = peak(lifetimes(body, Space.SHARED, context), lambda buffer: occupancy.footprint(buffer, context))
         resident = occupancy.resident_blocks(used, occupancy.registers_needed(body, context), context)
-        self.room = occupancy.shared_share(resident, context) - used - SharedLayout(SWIZZLE_SPANS[0]).alignment
+        self.room = occupancy.shared_share(resident, context) - used
         if not context.is_persistent:
             self.room = max(self.room, used)  # The rings' memory is free by the end.
         return tuple(self._visit(body, [], self._store))

@@ -24,6 +24,7 @@ class Thrift:
 
     persistent: bool = True
     staged_stores: bool = True
+    staged_loads: bool = True
     fewer_stages: int = 0
 
 
@@ -60,6 +61,7 @@ class Context:
     """Where there are roles: what stands for a barrier of the whole block among the user's threads."""
     is_persistent: bool = False
     has_staged_stores: bool = False
+    has_staged_loads: bool = False
     _flat: dict[Buffer, Buffer] = field(default_factory=dict)
     _effects: dict[Stmt, Effects] = field(default_factory=dict)
 

@@ -1,8 +1,8 @@
 """Expands `Reduce` and `Scan` into per-thread code, one digit of the folded axis at a time.
 
-Each step folds the totals along one digit: within registers, by shuffles inside a wave, or through shared memory. A scan
-also applies the total of all earlier positions to the elements. Padding holds the identity. Replicas compute the same
-values, and only owners write to shared memory, so each element counts once.
+Each step folds the totals along one digit: within registers, by shuffles inside a wave, or through shared memory. A
+scan also applies the total of all earlier positions to the elements. Padding holds the identity. Replicas compute the
+same values, and only owners write to shared memory, so each element counts once.
 """
 
 from __future__ import annotations

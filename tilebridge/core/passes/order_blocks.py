@@ -1,7 +1,7 @@
 """Chooses which block of the user's grid each hardware block runs, and when.
 
 Blocks that may wait on each other keep their numbers. Others are free to move: into bands that share cached tiles, the
-longest first where their work differs, or onto persistent blocks, whose producer loads the next tile during an epilogue.
+longest first where their work differs, or onto persistent blocks, whose producer loads ahead during an epilogue.
 """
 
 from __future__ import annotations
