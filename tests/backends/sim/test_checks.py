@@ -147,6 +147,16 @@ def message_passing(faulty, weak):
 
 
 @trips(faults.DataRace)
+def acquiring_after_a_relaxed_spin(faulty):
+    bench = Bench(1, 2)
+    data, flag = bench.zeros(1), bench.zeros(1)
+    sender = at(1, store(data, 0, 1)), atomic(AtomicOp.STORE, flag, 0, 1, order=Order.RELEASE)
+    acquire = atomic(AtomicOp.ADD, flag, 0, 0, order=Order.RELEASE if faulty else Order.ACQUIRE)
+    receiver = spin(flag, 0, 1), acquire, at(2, read(bench, data, 0))
+    return bench, [If(bench.b.equals(1), sender, receiver)]
+
+
+@trips(faults.DataRace)
 def only_the_last_block_may_read_all(faulty):
     bench, ticket = Bench(1, 6), Var("ticket", int32)
     parts, count = bench.zeros(6), bench.zeros(1)

@@ -37,7 +37,7 @@ def execute(batch: Batch, stmt: Atomic, threads: Array, index: Array, operands: 
             old[order, element] = apply(memory, op, dtype, offsets, operands[element][order], expected)
     if memory.shadow is not None:
         # An acquire orders the atomic itself after what it learns of, and a release covers the atomic itself.
-        if batch.acquires and stmt.order in ACQUIRING and stmt.results:
+        if batch.acquires and stmt.order in ACQUIRING:
             _acquire(batch, stmt, memory, access, order)
         if (effect := _narrowed(stmt, access, operands) if is_widened(stmt.buffer) else access) is not None:
             memory.shadow.record(batch, effect)
@@ -146,7 +146,7 @@ def _release(batch: Batch, stmt: Atomic, memory: Memory, access: Access, lanes: 
         if stmt.op is AtomicOp.STORE:
             memory.releases.pop(offset, None)
         if releases:
-            if stmt.order in ACQUIRING and stmt.results:
+            if stmt.order in ACQUIRING:
                 _hear(batch, stmt, memory.releases.get(offset), [thread])
             chains = memory.releases.setdefault(offset, {})
             block = batch.first_block + thread // batch.kernel.threads

@@ -116,7 +116,9 @@ class Program:
         """Whether all that a `While` can change is in memory, registers and variables."""
         places = sorted((start, start + buffer.size * buffer.dtype.bytes) for buffer, start in kernel.shared.items())
         self.reuses_shared = any(after[0] < before[1] for before, after in itertools.pairwise(places))
-        self.acquires = any(isinstance(s, Atomic) and s.order in ACQUIRING and s.results for s in every)
+        atomics = [stmt for stmt in every if isinstance(stmt, Atomic)]
+        self.acquires = any(stmt.order in ACQUIRING for stmt in atomics) and any(stmt.results for stmt in atomics)
+        """Whether atomics can order anything. A kernel that reads no atomic's result cannot know what it follows."""
 
     def _normalise(self, body: Body, visible: set[Var], span: Span | None, grouped: bool) -> Iterator[Stmt]:
         """Gives every statement a span, makes a `ThreadGroup` an `If`, and restores variables that a body hides."""
