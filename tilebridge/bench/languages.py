@@ -18,13 +18,13 @@ TILELANG = "TileLang"
 
 
 @functools.cache
-def kernels(contender: str) -> Any:
+def kernels(contender: str, name: str = "tilebridge.bench.kernels.tile") -> Any:
     if contender == OURS:
-        return importlib.import_module("tilebridge.bench.kernels.tile")
+        return importlib.import_module(name)
     # TileLang reads a kernel's source from its file, so the folder lives as long as the module.
     folder = tempfile.TemporaryDirectory()
-    path = Path(folder.name, "tile_kernels.py")
-    source = Path(__file__).with_name("kernels").joinpath("tile.py").read_text(encoding="utf-8")
+    path = Path(folder.name, name.replace(".", "_") + ".py")
+    source = Path(importlib.util.find_spec(name).origin).read_text(encoding="utf-8")
     path.write_text(source.replace("tilebridge", "tilelang"), encoding="utf-8")
     spec = importlib.util.spec_from_file_location(path.stem, path)
     assert spec
@@ -37,7 +37,8 @@ def kernels(contender: str) -> Any:
 
 def trace(contender: str, kernel: str, arguments: Config, target: str) -> Callable[[], Any]:
     """Runs the factory, and returns the rest of the compilation, which may run in any thread."""
-    factory = getattr(kernels(contender), kernel)
+    module, _, name = kernel.rpartition(":")
+    factory = getattr(kernels(contender, module) if module else kernels(contender), name)
     if contender == OURS:
         return tilebridge.JITKernel(factory.trace(**arguments), target, factory.options).build
     compile_kernel = importlib.import_module("tilelang").compile

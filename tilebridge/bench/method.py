@@ -127,8 +127,9 @@ class Runner:
             for position, config in enumerate(workload.configs):
                 yield (timing := Timing(contender, dict(config))), functools.partial(tile, timing, position)
         for config in workload.triton if self.has_triton else ():
-            peer = getattr(importlib.import_module("tilebridge.bench.kernels.triton_peer"), workload.kernel)
-            yield Timing("Triton", dict(config)), functools.partial(peer, *tensors, **config)
+            module, _, name = str(workload.triton_kernel or workload.kernel).rpartition(":")
+            peer = getattr(importlib.import_module(module or "tilebridge.bench.kernels.triton_peer"), name)
+            yield Timing("Triton", dict(config)), functools.partial(peer, lambda kernel: kernel, *tensors, **config)
         for name, function in workload.libraries.items() if self.timed else ():
             yield Timing(name, {}), functools.partial(functools.partial, function, *tensors)
 

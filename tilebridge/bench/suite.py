@@ -32,10 +32,10 @@ class Settings:
 
 def _work(settings: Settings, done: Sequence[str], pipe: Connection) -> None:
     """Sends the names of the workloads left, None when they are compiled, and then each result and whether to go on."""
-    from tilebridge.bench.catalogue import workloads
+    from tilebridge.bench.collection import collect
     from tilebridge.bench.method import Runner
 
-    everything = workloads(settings.quick).values()
+    everything = collect(settings.quick).workloads.values()
     chosen = [each for each in everything if re.search(settings.pattern, each.name) and each.name not in done]
     pipe.send([each.name for each in chosen])
     runner = Runner(settings.target, settings.tilelang)

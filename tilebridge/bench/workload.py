@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 
 Config: TypeAlias = Mapping[str, Any]
 Tensor: TypeAlias = Any
+Source: TypeAlias = str | Callable[..., Any]
+"""A function at the top level of a module, or its name as `module:function`."""
 
 OURS = "tilebridge"
 
@@ -18,8 +20,8 @@ class Workload:
     """The tensors are the kernel's arguments, and the last of them is its result."""
 
     name: str
-    kernel: str
-    """The name of the factory in `kernels.tile`, and of the function in `kernels.triton_peer`."""
+    kernel: Source
+    """The tile factory. A bare name is looked up in `kernels.tile`."""
     sizes: Config
     """The factory's arguments that define the problem."""
     tensors: Callable[[], Sequence[Tensor]]
@@ -27,8 +29,9 @@ class Workload:
     reference: Callable[..., Tensor]
     """The right result, from the tensors before any kernel ran."""
     configs: Sequence[Config] = ({},)
-    """Further arguments of the factory. Each contender takes its best."""
+    """Further arguments of the factory. Each contender takes its best. With none, there is no tile source."""
     triton: Sequence[Config] = ()
+    """Keyword arguments of `triton_kernel`. With none, there is no Triton source."""
     libraries: Mapping[str, Callable[..., Tensor]] = field(default_factory=dict)
     """Peers that take the tensors and return the result."""
     flops: float = 0
@@ -41,6 +44,17 @@ class Workload:
     """A further check of the tensors after a run."""
     clock: str = "device"
     """`device` times the kernel, `launch` the host's side of a call, and `compile` a cold compilation."""
+    triton_kernel: Source = ""
+    """`function(through, *tensors, **config)` gives the launch, which calls each kernel as `through(kernel)[grid]`.
+
+    A bare name is looked up in `kernels.triton_peer`, and the default is `kernel`.
+    """
+    host: bool = False
+    """Whether it is sized for a processor, and not for an accelerator."""
+    interpret: bool = False
+    """Whether Triton's interpreter is a peer on the host."""
+    series: str = ""
+    """Workloads of one series differ only in size, and make a scaling curve."""
 
 
 @dataclass

@@ -1,4 +1,9 @@
-"""The Triton peers. Each public function takes a workload's tensors and a configuration, and returns the launch."""
+"""Plain pointer-style Triton source, which runs in Triton itself and through `from_triton`.
+
+Each public function takes `through`, a workload's tensors and a configuration, and returns the launch.
+"""
+
+import math
 
 import triton
 import triton.language as tl
@@ -11,9 +16,9 @@ def _add(x, y, total, n, block: tl.constexpr):
     tl.store(total + at, tl.load(x + at, inside) + tl.load(y + at, inside), inside)
 
 
-def add(x, y, total, block, warps):
+def add(through, x, y, total, block, warps):
     n = len(x)
-    launch = _add[(triton.cdiv(n, block),)]
+    launch = through(_add)[(triton.cdiv(n, block),)]
     return lambda: launch(x, y, total, n, block, num_warps=warps)
 
 
@@ -25,8 +30,9 @@ def _softmax(x, y, width: tl.constexpr):
     tl.store(y + at, powers / tl.sum(powers))
 
 
-def softmax(x, y, warps):
-    return lambda: _softmax[(len(x),)](x, y, x.shape[1], num_warps=warps)
+def softmax(through, x, y, warps):
+    launch = through(_softmax)[(len(x),)]
+    return lambda: launch(x, y, x.shape[1], num_warps=warps)
 
 
 @triton.jit
@@ -37,8 +43,99 @@ def _rms_norm(x, gain, y, width: tl.constexpr):
     tl.store(y + start + columns, values * tl.rsqrt(tl.sum(values * values) / width + 1e-6) * tl.load(gain + columns))
 
 
-def rms_norm(x, gain, y, warps):
-    return lambda: _rms_norm[(len(x),)](x, gain, y, x.shape[1], num_warps=warps)
+def rms_norm(through, x, gain, y, warps):
+    launch = through(_rms_norm)[(len(x),)]
+    return lambda: launch(x, gain, y, x.shape[1], num_warps=warps)
+
+
+@triton.jit
+def _gemm(
+    a,
+    b,
+    bias,
+    c,
+    m,
+    n,
+    k,
+    a_row,
+    a_step,
+    b_step,
+    b_column,
+    height: tl.constexpr,
+    width: tl.constexpr,
+    depth: tl.constexpr,
+    splits: tl.constexpr,
+):
+    # Programs go down bands of eight rows of tiles, so that neighbours share operands in L2.
+    per_band = 8 * tl.cdiv(n, width)
+    top, within = 8 * (tl.program_id(0) // per_band), tl.program_id(0) % per_band
+    tall = tl.minimum(tl.cdiv(m, height) - top, 8)
+    rows = height * (top + within % tall) + tl.arange(0, height)[:, None]
+    columns = width * (within // tall) + tl.arange(0, width)[None, :]
+    total = tl.zeros((height, width), tl.float32)
+    for start in range(depth * tl.program_id(1) if splits > 1 else 0, k, depth * splits):
+        steps = start + tl.arange(0, depth)
+        left = tl.load(a + rows * a_row + steps[None, :] * a_step, (rows < m) & (steps[None, :] < k), 0.0)
+        right = tl.load(b + steps[:, None] * b_step + columns * b_column, (steps[:, None] < k) & (columns < n), 0.0)
+        total = tl.dot(left, right, total)
+    if bias is not None:
+        total = tl.maximum(total + tl.load(bias + columns, columns < n), 0.0)
+    if splits > 1:
+        tl.atomic_add(c + rows * n + columns, total, (rows < m) & (columns < n), sem="relaxed")
+    else:
+        tl.store(c + rows * n + columns, total, (rows < m) & (columns < n))
+
+
+def gemm(through, a, b, bias, c, tile, warps, stages, flip_a=False, flip_b=False, fused=False, splits=1):
+    (m, n), k = c.shape, a.shape[0 if flip_a else 1]
+    strides = (*(a.T if flip_a else a).stride(), *(b.T if flip_b else b).stride())
+    launch = through(_gemm)[(triton.cdiv(m, tile[0]) * triton.cdiv(n, tile[1]), splits)]
+    bias = bias if fused else None
+    return lambda: launch(a, b, bias, c, m, n, k, *strides, *tile, splits, num_warps=warps, num_stages=stages)
+
+
+def split_gemm(through, a, b, c, **config):
+    return gemm(through, a, b, None, c, **config)
+
+
+@triton.jit
+def _attend(state, queries, keys, values, rows, begin, end, scale, width: tl.constexpr, masked: tl.constexpr):
+    peak, mass, total = state
+    dim: tl.constexpr = queries.shape[1]
+    for start in range(begin, end, width):
+        columns = start + tl.arange(0, width)
+        at = dim * columns[:, None] + tl.arange(0, dim)[None, :]
+        scores = tl.dot(queries, tl.load(keys + at).T)
+        if masked:
+            scores = tl.where(columns[None, :] <= rows[:, None], scores, -float("inf"))
+        higher = tl.maximum(peak, scale * tl.max(scores, 1))
+        weights, decay = tl.exp2(scale * scores - higher[:, None]), tl.exp2(peak - higher)
+        peak, mass = higher, decay * mass + tl.sum(weights, 1)
+        total = tl.dot(weights.to(queries.dtype), tl.load(values + at), decay[:, None] * total)
+    return peak, mass, total
+
+
+@triton.jit
+def _attention(
+    q, k, v, out, length, scale, dim: tl.constexpr, height: tl.constexpr, width: tl.constexpr, causal: tl.constexpr
+):
+    head, top = dim * length * tl.program_id(1), height * tl.program_id(0)
+    rows = top + tl.arange(0, height)
+    at = head + dim * rows[:, None] + tl.arange(0, dim)[None, :]
+    queries = tl.load(q + at)
+    zeros = tl.zeros((height,), tl.float32)
+    state = (zeros - float("inf"), zeros, tl.zeros((height, dim), tl.float32))
+    state = _attend(state, queries, k + head, v + head, rows, 0, top if causal else length, scale, width, False)
+    if causal:
+        state = _attend(state, queries, k + head, v + head, rows, top, top + height, scale, width, True)
+    tl.store(out + at, state[2] / state[1][:, None])
+
+
+def attention(through, q, k, v, _, out, tile, warps, stages, causal=False):
+    batch, heads, length, dim = q.shape
+    assert length % tile[0] == 0 == tile[0] % tile[1], "this kernel takes whole tiles only"
+    launch, scale = through(_attention)[(length // tile[0], batch * heads)], math.log2(math.e) / math.sqrt(dim)
+    return lambda: launch(q, k, v, out, length, scale, dim, *tile, causal, num_warps=warps, num_stages=stages)
 
 
 @triton.jit
@@ -50,12 +147,13 @@ def _count(keys, seats, counts, n, block: tl.constexpr):
         tl.store(seats + at, before, inside)
 
 
-def dispatch(keys, seats, counts, block):
-    return lambda: _count[(triton.cdiv(len(keys), block),)](keys, seats, counts, len(keys), block)
+def dispatch(through, keys, seats, counts, block):
+    launch = through(_count)[(triton.cdiv(len(keys), block),)]
+    return lambda: launch(keys, seats, counts, len(keys), block)
 
 
-def histogram(keys, counts, block):
-    return dispatch(keys, None, counts, block)
+def histogram(through, keys, counts, block):
+    return dispatch(through, keys, None, counts, block)
 
 
 @triton.jit
@@ -69,6 +167,7 @@ def _scatter(rows, keys, table, width: tl.constexpr, block: tl.constexpr, maximu
         tl.atomic_add(cells, values, sem="relaxed")
 
 
-def scatter(rows, keys, table, block, maximum):
+def scatter(through, rows, keys, table, block, maximum):
     assert len(rows) % block == 0
-    return lambda: _scatter[(len(rows) // block,)](rows, keys, table, rows.shape[1], block, maximum)
+    launch = through(_scatter)[(len(rows) // block,)]
+    return lambda: launch(rows, keys, table, rows.shape[1], block, maximum)
