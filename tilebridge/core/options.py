@@ -9,6 +9,8 @@ from dataclasses import dataclass
 class Options:
     fast_math: bool = False
     """Allows approximate division and transcendental functions, and flushing subnormals in them."""
+    approximate: frozenset[str] = frozenset()
+    """The names of the `Op`s that may be approximate without `fast_math`. Division then still covers the full range."""
     warp_specialize: bool = True
     """Allows extra threads that do nothing but load."""
     bulk_copies: bool = True

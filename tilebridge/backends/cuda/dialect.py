@@ -46,6 +46,7 @@ class CudaDialect(Dialect):
         self._capability = capability(target)
         self._has_fp8 = "fp8" in target.features
         self._fast_math = options.fast_math
+        self._approximations = options.approximate
 
     def _pure(self, text: str, args: Sequence[Term], result: DType, name: str = "") -> Term:
         return inline(self, text, *args, result=result, kind="pure", name=name)
@@ -67,7 +68,10 @@ class CudaDialect(Dialect):
         if op in (Op.MIN, Op.MAX):
             # The instructions already ignore a NaN and order the zeros.
             return call(self.library(op.value, dtype), args, dtype)
-        approximate = self._approximate(op, args) if self._fast_math and dtype is float32 else None
+        is_loose = dtype is float32 and (self._fast_math or op.name in self._approximations)
+        if is_loose and op is Op.DIV and not self._fast_math:
+            return self._pure("div.full.f32 $r, $0, $1;", args, float32)
+        approximate = self._approximate(op, args) if is_loose else None
         return approximate or super().operation(op, args, dtype)
 
     def _approximate(self, op: Op, args: Sequence[Term]) -> Term | None:
@@ -77,7 +81,7 @@ class CudaDialect(Dialect):
         if op in _SCALED_ARGUMENTS:
             return self._approximate(Op.EXP2, (binary(a, "*", verbatim(_SCALED_ARGUMENTS[op])),))
         if op in _SCALED_RESULTS:
-            return binary(self.operation(Op.LOG2, args, float32), "*", verbatim(_SCALED_RESULTS[op]))
+            return binary(self._pure("lg2.approx.ftz.f32 $r, $0;", args, float32), "*", verbatim(_SCALED_RESULTS[op]))
         if op is Op.DIV and args[1].args == () and args[1].var is None:
             return binary(a, "*", binary(verbatim("1.0f", float32), "/", args[1]))
         if op is Op.DIV:
