@@ -19,6 +19,7 @@ from tilebridge.core.ir import (
     is_op,
     walk,
 )
+from tilebridge.core.ir.buffers import UNBOUNDED
 from tilebridge.core.ir.dtypes import INDEX
 from tilebridge.core.ir.linear import coefficient
 from tilebridge.core.loops import counter
@@ -30,7 +31,8 @@ def in_bounds(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
     """The mask that a global access needs. Other memory is not checked."""
     if buffer.space is not Space.GLOBAL:
         return TRUE
-    return all_of(test for i, extent in zip(indices, buffer.shape, strict=True) for test in (i >= 0, i < extent))
+    axes = [(i, extent) for i, extent in zip(indices, buffer.shape, strict=True) if extent is not UNBOUNDED]
+    return all_of(test for i, extent in axes for test in (i >= 0, i < extent))
 
 
 def is_vector(offset: Expr, var: Var, width: int) -> bool:

@@ -30,6 +30,8 @@ def lifetimes(body: Body, space: Space, context: Context) -> dict[Buffer, Interv
             widen(stmt.ring.signals, _ALWAYS)
             for buffer in stmt.ring.buffers:
                 widen(buffer, _ALWAYS if context.is_persistent else (-1, -1))
+        for buffer in stmt.plan.queue.signals if isinstance(stmt, BulkCopy) and space is Space.SHARED else ():
+            widen(buffer, _ALWAYS)
         is_producer = isinstance(stmt, RingOp | BulkCopy) and stmt.ring and stmt.ring.signals
         own = {a.buffer.storage for a in own_accesses(stmt) if a.buffer.space is space and not is_producer}
         used = own.union(*(visit(inner) for nested in walk.bodies(stmt) for inner in nested))

@@ -26,6 +26,7 @@ from tilebridge.core.ir import (
     ShuffleMode,
     Space,
     Var,
+    WaveBarrier,
     While,
     cast,
     const,
@@ -33,6 +34,7 @@ from tilebridge.core.ir import (
     select,
 )
 from tilebridge.core.ir.dtypes import DTYPES, float32, int32, uint32, uint64
+from tilebridge.plugins.simulation import Model, Pieces, Queue, UseBeforeWait
 
 seeds = pytest.mark.parametrize("seed", [0, 1, 2])
 
@@ -258,3 +260,32 @@ def test_an_instruction_without_a_model_is_refused():
 def test_bad_settings_are_refused(settings):
     with pytest.raises(ArgumentError, match=next(iter(settings))):
         Bench().run(**settings)
+
+
+def test_a_strangers_model_on_64_lanes_inherits_the_checks():
+    """A load straight to shared memory, whose lanes land one after another, and a wait that counts such loads."""
+
+    class DirectLoad(Instruction):
+        pass
+
+    class Wait(Instruction):
+        pass
+
+    counter = Queue("loads")
+
+    def direct_load(threads, _, dest, source):
+        data = threads.read(Pieces(source.buffer, threads.lanes, source.address, 4), counter)
+        threads.write(Pieces(dest.buffer, threads.lanes, dest.address + threads.thread % 64 * 4, 4), data, counter)
+        threads.commit(counter)
+
+    models = {DirectLoad: Model(direct_load, together=64), Wait: Model(lambda threads, _: threads.wait(counter, 0))}
+    bench = Bench(128, 2, WIDE)
+    source, out, tile, t = bench.tensor(np.arange(128, dtype=np.int32)), bench.zeros(256), bench.shared(128), bench.t
+    load, use = (
+        issue(DirectLoad(), Run(tile, bench.wave * 64), Run(source, t)),
+        store(out, bench.b * 128 + t, tile[t ^ 63]),
+    )
+    sim.run(bench.kernel(load, issue(Wait()), WaveBarrier(), use), WIDE, bench.arrays, models)
+    np.testing.assert_array_equal(bench[out], np.arange(256) % 128 ^ 63)
+    with pytest.raises(UseBeforeWait):
+        sim.run(bench.kernel(load, WaveBarrier(), use), WIDE, bench.arrays, models)

@@ -53,7 +53,7 @@ def gates(stmt: Stmt, context: Context, grouped: bool) -> list[Gate]:
     if isinstance(stmt, Issue):
         return [_InstructionGate(stmt, context.model(stmt))]
     if isinstance(stmt, Shuffle):
-        return [_ShuffleGate(stmt)]
+        return [_BallotGate(stmt) if stmt.mode is ShuffleMode.BALLOT else _ShuffleGate(stmt)]
     if isinstance(stmt, WaveBarrier):
         return [_WaveBarrierGate(stmt.mask)]
     if isinstance(stmt, Barrier):
@@ -123,6 +123,21 @@ class _WaveBarrierGate(_WaveGate):
             batch.released[met] = True
             complete = complete[~batch.released[complete]]
         return batch.released[frame.threads]
+
+
+class _BallotGate(_WaveGate):
+    def __init__(self, stmt: Shuffle) -> None:
+        super().__init__("vote", stmt.mask)
+        self._stmt = stmt
+        self._value = Plan(stmt.value)
+
+    def run(self, batch: Batch, frame: Frame) -> None:
+        bits = batch.lane_bit[frame.threads] * (frame.each(self._value(batch, frame)[0]) != 0)
+        waves, votes = batch.wave[frame.threads], np.zeros(len(batch.wave_starts), np.uint64)
+        np.bitwise_or.at(votes, waves, bits)
+        first = batch.thread[frame.threads] % batch.target.lanes // self._stmt.width * self._stmt.width
+        seen = votes[waves] & self.masks(batch, frame)
+        frame.values[self._stmt.result] = (seen >> first.astype(np.uint64)).astype(np.uint32)
 
 
 class _ShuffleGate(_WaveGate):

@@ -16,6 +16,8 @@ from tilebridge.core.ir.ops import Array
 _ALIGNMENT = 16
 """What a launch guards. An array aligned to this stands for a device allocation, which is aligned to any access."""
 _LARGEST_PIECE = 256
+_LARGEST_WATCHED = 1 << 40
+"""A larger memory stands for the whole address space, through which a kernel follows pointers that it has loaded."""
 
 
 def piece_type(size: int) -> np.dtype[np.generic]:
@@ -72,6 +74,8 @@ def global_windows(arrays: Mapping[Buffer, Array], watched: Set[Buffer]) -> dict
         base = spans[group[0]][0] // _ALIGNMENT * _ALIGNMENT
         size = (max(spans[buffer][1] for buffer in group) - base) // _LARGEST_PIECE * _LARGEST_PIECE + _LARGEST_PIECE
         data = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(base))
-        memory = Memory(data, None if watched.isdisjoint(group) else Shadow(size, shared=False))
+        memory = Memory(
+            data, None if watched.isdisjoint(group) or size > _LARGEST_WATCHED else Shadow(size, shared=False)
+        )
         windows |= {buffer: Window(memory, spans[buffer][0] - base, spans[buffer][1] - base) for buffer in group}
     return windows

@@ -8,9 +8,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tilebridge.core.errors import Span
-from tilebridge.core.ir.arith import ONE, ZERO, index, load
+from tilebridge.core.ir.arith import ONE, ZERO, const, index, load
 from tilebridge.core.ir.dtypes import DType
 from tilebridge.core.ir.expr import Expr
+
+UNBOUNDED = const(1 << 60)
+"""The extent of an axis of a global view that is not bounds-checked, at either end: a bare pointer."""
 
 
 class Space(enum.Enum):

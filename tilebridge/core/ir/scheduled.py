@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from tilebridge.core.effects import Access, Mode, declared
 from tilebridge.core.ir.buffers import Buffer
 from tilebridge.core.ir.expr import Var
-from tilebridge.core.ir.statements import BINDS, NESTED, AtomicOp, Body, Copy, For, Gemm, Parallel, Stmt
+from tilebridge.core.ir.statements import BINDS, NESTED, AtomicOp, Body, Copy, Eviction, For, Gemm, Parallel, Stmt
 
 if TYPE_CHECKING:
     from tilebridge.core.copy_engines import BulkPlan
@@ -75,7 +75,7 @@ class RingOp(Stmt):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class BulkCopy(Copy):
-    """A load into the acquired slot of `ring` or, with no ring, a store that a later `Await` finishes."""
+    """A load into the acquired slot of `ring` or, with no ring, a copy in the queue of its plan."""
 
     plan: BulkPlan = field(repr=False)
     ring: Ring | None = None
@@ -91,6 +91,7 @@ class Background(Stmt):
 
     body: Body = field(metadata=NESTED)
     ring: Ring | None = None
+    eviction: Eviction = Eviction.NORMAL
 
 
 @dataclass(frozen=True, eq=False)

@@ -164,6 +164,8 @@ class Atomic(Stmt):
     scope: Scope = Scope.DEVICE
     expected: Expr | None = None
     mask: Expr = TRUE
+    bulk: bool = False
+    """A hint: send the whole loop's updates through a copy engine, wherever that is legal."""
 
     @property
     def width(self) -> int:
@@ -175,6 +177,7 @@ class ShuffleMode(enum.Enum):
     XOR = "xor"
     UP = "up"
     DOWN = "down"
+    BALLOT = "ballot"
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,6 +186,9 @@ class Shuffle(Stmt):
 
     INDEX reads lane `lane % width` of the group. UP and DOWN keep the own value where they would leave the group, and
     XOR where it would reach a later group. `mask` names the lanes that take part; None means all that the wave has.
+
+    BALLOT has a uint32 value, a width of 32 and no use for `lane`. Bit `n` of its result tells whether lane `n` of the
+    group takes part and has a value other than 0.
     """
 
     result: Var = field(metadata=BINDS)
@@ -218,6 +224,14 @@ class Parallel(Stmt):
     body: Body = field(metadata=NESTED)
 
 
+class Eviction(enum.Enum):
+    """A hint: when the cache should give up the global side of a copy."""
+
+    NORMAL = "evict_normal"
+    FIRST = "evict_first"
+    LAST = "evict_last"
+
+
 @dataclass(frozen=True, eq=False)
 class Copy(Stmt):
     """Copies between regions of equal `shape`, converting the dtype. `bulk` off forbids the copy engines."""
@@ -225,6 +239,7 @@ class Copy(Stmt):
     source: Region
     dest: Region
     bulk: bool = True
+    eviction: Eviction = Eviction.NORMAL
 
 
 class WarpPolicy(enum.Enum):

@@ -157,7 +157,9 @@ class _Inference:
                 for axis, var in enumerate(loop.vars):
                     if terms_of(plain)[0].get(var) == 1:
                         width = vector_width(buffer, offset, var, context, atomic)
-                        best = max(best, (1 + (buffer.space is Space.GLOBAL), width, axis, buffer.dtype.bytes))
+                        # A global atomic pays for every sector that it touches, where loads share theirs in the cache.
+                        rank = 1 if buffer.space is Space.SHARED else 2 if atomic is None else 3
+                        best = max(best, (rank, width, axis, buffer.dtype.bytes))
         rank, width, axis, item_bytes = best
         while width > max(limit, 1):
             width //= 2

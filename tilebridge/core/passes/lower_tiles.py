@@ -62,7 +62,7 @@ class _Lowering:
             case Spread():
                 return self._spread(stmt, background)
             case Background():
-                lanes = context.lane_engine
+                lanes = context.lane_engine and context.lane_engine.evicting(stmt.eviction)
                 return self.body(stmt.body, lanes) + (located(lanes.commit(), stmt) if lanes and not stmt.ring else ())
             case PlannedGemm():
                 return self.body(located(stmt.plan.lower(stmt, context), stmt))
@@ -70,10 +70,7 @@ class _Lowering:
                 registers = [context.flat(a.buffer) for a in stmt.finished if a.buffer.space is Space.FRAGMENT]
                 return located(stmt.queue.wait(stmt.pending, list(dict.fromkeys(registers))), stmt)
             case BulkCopy():
-                engine = context.bulk_engine
-                assert engine is not None
-                issue = (*stmt.plan.issue(stmt, None, context), *engine.stores.commit())
-                return located(loops.guarded(context.thread.equals(0), issue), stmt)
+                return located(stmt.plan.queue.start(stmt, context), stmt)
             case BlockLoop():
                 return (For(stmt.var, stmt.extent, self.body(stmt.body), span=stmt.span),)
         return (walk.with_bodies(stmt, lambda inner: self.body(inner, background)),)
