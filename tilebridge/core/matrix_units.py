@@ -40,6 +40,10 @@ class GemmPlan(abc.ABC):
     """None if the result is ready when the statements end."""
     fence: Body = ()
     """What threads that wrote an operand to shared memory must run before the barrier."""
+    clocks: int = 0
+    """How long a GEMM in the background keeps the matrix units of one multiprocessor busy."""
+    least_registers: int = 0
+    """What each thread must be launched with for one instruction to compile."""
 
     @abc.abstractmethod
     def lower(self, gemm: Gemm, context: Context) -> Sequence[Stmt]:

@@ -45,4 +45,4 @@ class MmaUnit(MatrixUnit):
 
 
 def matrix_units(target: Target) -> Sequence[MatrixUnit]:
-    return (WgmmaUnit(), MmaUnit(target)) if "wgmma" in target.features else (MmaUnit(target),)
+    return (WgmmaUnit(target), MmaUnit(target)) if "wgmma" in target.features else (MmaUnit(target),)

@@ -12,11 +12,17 @@ from tilebridge.core import loops
 from tilebridge.core.ir import ZERO, Body, Buffer, Expr, Gemm, Issue, Region, Run, Space, Stmt, address
 from tilebridge.core.layout import SWIZZLE_ROWS, Layout, SharedLayout
 from tilebridge.core.matrix_units import GemmPlan, MatrixUnit, Queue
+from tilebridge.core.occupancy import registers_at_launch
 from tilebridge.core.passes.context import Context
+from tilebridge.core.target import Target
 
 GROUP_THREADS = 128
 _ROWS = 64
 _WIDEST = 256
+_BESIDE_ACCUMULATOR = 32
+"""ptxas refuses an instruction unless the launch, before any `setmaxnreg`, has about this many registers more."""
+_BYTE_PRODUCTS = 4096
+"""For each clock and multiprocessor. Wider elements take longer in proportion."""
 _STEP_BYTES = 32
 """Of K, in one instruction."""
 # PTX ISA, "Matrix Descriptor Format": bits 62 and 63 hold the swizzle.
@@ -109,7 +115,10 @@ def _over_group(warp: Layout, columns: int, rows: int, down: int) -> Layout:
     return warp.repeat(1, columns).spread(0, 4, stride=32).repeat(0, rows).spread(0, down, stride=GROUP_THREADS)
 
 
+@dataclass(frozen=True)
 class WgmmaUnit(MatrixUnit):
+    target: Target
+
     def plan(self, gemm: Gemm, threads: int, by_rows: bool) -> GemmPlan | str:
         (m, n, k), dtype = gemm.sizes, gemm.a.buffer.dtype
         a, b = _operands(gemm)
@@ -125,7 +134,9 @@ class WgmmaUnit(MatrixUnit):
         groups = threads // GROUP_THREADS
         down = math.gcd(groups, m // _ROWS)
         across = math.gcd(groups // down, n // unit)
-        width = unit * next(d for d in _divisors(n // across // unit) if d * unit <= _WIDEST)
+        launched = registers_at_launch(min(threads + GROUP_THREADS, self.target.max_threads), 1, self.target)
+        widest = min(_WIDEST, 2 * (launched - _BESIDE_ACCUMULATOR))
+        width = unit * next(d for d in _divisors(n // across // unit) if d * unit <= widest)
         shared = [(b.region.buffer, b.swizzle(width))]
         shared += [(a.region.buffer, a.swizzle(_ROWS))] if a.region.buffer.space is Space.SHARED else []
         if not all(layout.span for _, layout in shared):
@@ -139,6 +150,8 @@ class WgmmaUnit(MatrixUnit):
             shared=dict(sorted(shared, key=lambda pair: -pair[1].span)),
             queue=_QUEUE,
             fence=_FENCE,
+            clocks=m * n * k * dtype.bytes // _BYTE_PRODUCTS,
+            least_registers=width // 2 + _BESIDE_ACCUMULATOR,
             groups=(down, across),
             width=width,
         )

@@ -89,6 +89,7 @@ class _Planner:
         for buffer, layout in plan.shared.items():
             other = self.context.shared_layouts.get(buffer, layout)
             self.context.shared_layouts[buffer] = SharedLayout(min(layout.span, other.span))
+        self.context.least_registers = max(self.context.least_registers, plan.least_registers)
         self.context.note(gemm.span, "; ".join([plan.summary, *refusals]))
         return (*self.before, extended(self.gemm, PlannedGemm, plan=plan), *self.after)
 

@@ -56,6 +56,8 @@ class Context:
     shared_offsets: dict[Buffer, int] = field(default_factory=dict)
     shared_bytes: int = 0
     resident_blocks: int | None = None
+    least_registers: int = 0
+    """The largest `GemmPlan.least_registers`."""
     deepest_ring: int = 0
     workers_barrier: Barrier | None = None
     """Where there are roles: what stands for a barrier of the whole block among the user's threads."""
