@@ -40,6 +40,7 @@ from tilebridge.core.passes.interface import Pass, Phase
 from tilebridge.core.passes.lower_rings import lower_rings
 from tilebridge.core.passes.lower_tiles import lower_tiles
 from tilebridge.core.passes.order_blocks import order_blocks
+from tilebridge.core.passes.order_gemms import order_gemms
 from tilebridge.core.passes.overlap_gemms import overlap_gemms
 from tilebridge.core.passes.place_barriers import place_barriers
 from tilebridge.core.passes.place_waits import place_waits
@@ -47,6 +48,7 @@ from tilebridge.core.passes.settle_masks import settle_masks
 from tilebridge.core.passes.shuffles import legalise_shuffles, shuffle_through_memory
 from tilebridge.core.passes.specialise import specialise
 from tilebridge.core.passes.stage_loads import stage_loads
+from tilebridge.core.passes.take_turns import take_turns
 from tilebridge.core.target import Machine
 
 Observer = Callable[[str, Kernel, float], None]
@@ -61,10 +63,12 @@ _BUILT_IN = {
         choose_copies,
         infer_layouts,
         overlap_gemms,
+        order_gemms,
         place_waits,
         expand_folds,
         allocate_shared,
         place_barriers,
+        take_turns,
         lower_rings,
         lower_tiles,
     ),

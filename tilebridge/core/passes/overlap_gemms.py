@@ -24,7 +24,11 @@ def overlap_gemms(kernel: Kernel, context: Context) -> Kernel:
         return kernel
 
     def change(loop: Stmt) -> Body | None:
-        if not isinstance(loop, For) or isinstance(loop, BlockLoop) or len(list(filter(_is_async, loop.body))) < 2:
+        if (
+            not isinstance(loop, For)
+            or isinstance(loop, BlockLoop)
+            or len(list(filter(is_background_gemm, loop.body))) < 2
+        ):
             return None
         stages = _Stages(loop, context)
         if not stages.has_work_between():
@@ -41,7 +45,7 @@ def overlap_gemms(kernel: Kernel, context: Context) -> Kernel:
 _OVERLAPPED = "overlapped: the last GEMM runs an iteration late, under the arithmetic on the first one's result"
 
 
-def _is_async(stmt: Stmt) -> bool:
+def is_background_gemm(stmt: Stmt) -> bool:
     return isinstance(stmt, PlannedGemm) and stmt.plan.queue is not None
 
 
@@ -49,7 +53,7 @@ class _Stages:
     def __init__(self, loop: For, context: Context) -> None:
         self.loop = loop
         self.effects = context.effects
-        gemms = [stmt for stmt in loop.body if isinstance(stmt, PlannedGemm) and _is_async(stmt)]
+        gemms = [stmt for stmt in loop.body if isinstance(stmt, PlannedGemm) and is_background_gemm(stmt)]
         self.first, self.last = gemms[0], gemms[-1]
         late = [stmt for stmt in loop.body if self.effects(stmt).touches(self.last.c.buffer)]
         work = [stmt for stmt in loop.body if stmt not in late and not isinstance(stmt, RingOp)]
@@ -60,7 +64,7 @@ class _Stages:
             follows = stmt in late or stmt in turns or self.effects(stmt).conflicts(self.effects(*self.late))
             (self.late if follows else early).append(stmt)
         self.early = early
-        issued = [n for n, stmt in enumerate(early) if _is_async(stmt) and stmt.c == self.first.c]  # type: ignore[attr-defined]
+        issued = [n for n, stmt in enumerate(early) if is_background_gemm(stmt) and stmt.c == self.first.c]  # type: ignore[attr-defined]
         self.head, self.rest = (early[: issued[-1] + 1], early[issued[-1] + 1 :]) if issued else ([], early)
 
     def has_work_between(self) -> bool:

@@ -65,8 +65,8 @@ class _Waits:
     def _queue(self, stmt: Stmt) -> Queue | None:
         if isinstance(stmt, PlannedGemm):
             return stmt.plan.queue
-        if isinstance(stmt, BulkCopy) and stmt.ring is None and self.context.bulk_engine:
-            return self.context.bulk_engine.stores
+        if isinstance(stmt, BulkCopy) and stmt.ring is None:
+            return stmt.plan.queue
         return self.context.lane_engine if isinstance(stmt, Background) and stmt.ring is None else None
 
     def _effects(self, found: tuple[Access, ...]) -> Effects:
@@ -125,7 +125,7 @@ class _Waits:
         if isinstance(stmt, PlannedGemm):
             self._finish(lambda group: group.stmt is stmt, stmt)
         found = accesses([stmt]) if isinstance(stmt, Background) else declared(stmt)
-        # Only this statement touches the destination of a bulk store, and never the same part twice.
+        # Bulk copies are chosen only where nothing in the kernel can tell when they reach global memory.
         lasting = tuple(a for a in found if not (isinstance(stmt, BulkCopy) and a.buffer.space is Space.GLOBAL))
         lasting = tuple(Access(a.buffer.whole, a.mode) for a in lasting if a.buffer.space is not Space.LOCAL)
         self.pending = [*(group for group in self.pending if group.stmt is not stmt), _Group(stmt, queue, lasting)]
@@ -161,7 +161,7 @@ class _Waits:
     def _loop(self, loop: For | While) -> None:
         self._before(loop)
         steady = isinstance(loop, For) and not loop.extent.reads_memory and not exits(loop.body)
-        choices: list[Callable[[_Group], bool]] = [lambda _: False, lambda group: group.is_gemm]
+        choices: list[Callable[[_Group], bool]] = [_holds_operand_registers, lambda group: group.is_gemm]
         for until in choices if steady else [lambda _: True]:
             first = _Waits(self.context, self.pending)
             body, left = first.run(loop.body, until), first.pending
@@ -177,10 +177,20 @@ class _Waits:
             if opener is None or (opener in body and not isinstance(opener, Await) and _only_new(left)):
                 left = [dataclasses.replace(group, issued=loop.extent > 0) for group in left]
                 break
-        self.code.append(dataclasses.replace(loop, body=body))
+        placed: Body = (dataclasses.replace(loop, body=body),)
+        if isinstance(loop, For) and loop.extent.low < 1 and any(group.is_gemm for group in left):
+            # Paths that define an accumulator must not meet while one of them has a GEMM in flight on it.
+            rest = _Waits(self.context, [dataclasses.replace(g, issued=None) if g.is_gemm else g for g in left])
+            placed = loops.guarded(loop.extent > 0, (*placed, *rest.run((), lambda group: group.is_gemm)), loop.span)
+            left = rest.pending
+        self.code += placed
         self.pending = _joined(left, self.pending)
 
 
 def _only_new(groups: list[_Group]) -> bool:
     """Whether the GEMMs among them were issued by the loop's own body, and not by a loop within it."""
     return all(group.issued is None for group in groups if group.is_gemm)
+
+
+def _holds_operand_registers(group: _Group) -> bool:
+    return isinstance(group.stmt, PlannedGemm) and group.stmt.a.buffer.space is Space.FRAGMENT
