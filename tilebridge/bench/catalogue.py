@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import itertools
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -49,8 +52,10 @@ def gemm(name: str, m: int, n: int, k: int, configs: Sequence[Config] = _WIDE, *
         return torch._addmm_activation(bias, a, b) if fused else torch.mm(a, b, out=c)
 
     sizes, tolerance = {"M": m, "N": n, "K": k, **kind}, 1e-2 if dtype == "bfloat16" else 3e-2
-    peers = {"cuBLAS": library}
-    return Workload(name, "gemm", sizes, tensors, reference, configs, (), peers, 2 * m * n * k, tolerance=tolerance)
+    peers, form = {"cuBLAS": library}, {key: value for key, value in kind.items() if key != "dtype"}
+    triton = [{"tile": (128, 256, 64), "warps": 8, "stages": 3}, {"tile": (128, 128, 64), "warps": 4, "stages": 4}]
+    triton = [config | form for config in triton]
+    return Workload(name, "gemm", sizes, tensors, reference, configs, triton, peers, 2 * m * n * k, tolerance=tolerance)
 
 
 def split_gemm(name: str, m: int, n: int, k: int, configs: Sequence[Config]) -> Workload:
@@ -61,10 +66,16 @@ def split_gemm(name: str, m: int, n: int, k: int, configs: Sequence[Config]) -> 
         lambda: [_normal(m, k), _normal(k, n), torch.empty(m, n)],
         lambda a, b, _: a.float() @ b.float(),
         configs,
+        triton=[{"tile": (64, 64, 128), "warps": 4, "stages": 3, "splits": 8}],
         libraries={"cuBLAS": lambda a, b, _: a @ b},
         flops=2 * m * n * k,
         start=0,
     )
+
+
+def _cudnn_attention(q: Tensor, k: Tensor, v: Tensor, *_: Tensor, causal: bool) -> Tensor:
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
 
 
 def attention(name: str, shape: tuple[int, int, int, int], causal: bool, bias: str = "", window: int = 0) -> Workload:
@@ -87,10 +98,6 @@ def attention(name: str, shape: tuple[int, int, int, int], causal: bool, bias: s
             result[:, head : head + 1] = functional.scaled_dot_product_attention(*one, attn_mask=mask)
         return result
 
-    def cudnn(q: Tensor, k: Tensor, v: Tensor, *_: Tensor) -> Tensor:
-        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
-            return functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
-
     seen = window or length
     pairs = length * seen - seen**2 / 2 if causal else length**2
     sizes = {"batch": batch, "heads": heads, "length": length, "dim": dim, "causal": causal}
@@ -100,8 +107,62 @@ def attention(name: str, shape: tuple[int, int, int, int], causal: bool, bias: s
         {**sizes, "bias": bias, "window": window},
         tensors,
         reference,
-        libraries={} if bias or window else {"cuDNN": cudnn},
+        triton=[]
+        if bias or window
+        else [{"tile": (128, n), "warps": 8, "stages": 3, "causal": causal} for n in (64, 128)],
+        libraries={} if bias or window else {"cuDNN": functools.partial(_cudnn_attention, causal=causal)},
         flops=4 * batch * heads * pairs * dim,
+    )
+
+
+def attention_backward(name: str, shape: tuple[int, int, int, int], causal: bool) -> Workload:
+    batch, heads, length, dim = shape
+
+    def weights(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        scores = q.float() @ k.float().T / dim**0.5
+        if causal:
+            scores.masked_fill_(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
+        return scores.softmax(1), scores.logsumexp(1) / math.log(2)
+
+    def tensors() -> list[Tensor]:
+        q, k, v, out, dout, dk, dv, dq = (_normal(*shape, dtype="float16") for _ in range(8))
+        lse = torch.empty(shape[:3])
+        for at in itertools.product(range(batch), range(heads)):
+            p, lse[at] = weights(q[at], k[at])
+            out[at] = p @ v[at].float()
+        return [q, k, v, out, dout, lse, torch.empty_like(lse), torch.empty(shape), dk, dv, dq]
+
+    def gradients(at: tuple[int, ...], *tensors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v, out, dout = (each[at].float() for each in tensors[:5])
+        p = weights(q, k)[0]
+        ds = p * (dout @ v.T - (out * dout).sum(1, keepdim=True)) / dim**0.5
+        return ds @ k, ds.T @ q, p.T @ dout
+
+    def reference(*tensors: Tensor) -> Tensor:
+        everywhere = itertools.product(range(batch), range(heads))
+        return torch.stack([gradients(at, *tensors)[0] for at in everywhere]).view(shape)
+
+    def last_head_has_right_dk_and_dv(*tensors: Tensor) -> bool:
+        pairs = zip(tensors[8:10], gradients((-1, -1), *tensors)[1:], strict=True)
+        return all((ours[-1, -1] - right).norm() < 1e-2 * right.norm() for ours, right in pairs)
+
+    graph: list[Tensor] = []
+
+    def cudnn(*tensors: Tensor) -> Tensor:
+        if not graph:
+            leaves = [each.detach().requires_grad_() for each in tensors[:3]]
+            graph[:] = _cudnn_attention(*leaves, causal=causal), *leaves
+        return torch.autograd.grad(graph[0], graph[1:], tensors[4], retain_graph=True)[0]
+
+    return Workload(
+        name,
+        "attention_backward",
+        {"batch": batch, "heads": heads, "length": length, "dim": dim, "causal": causal},
+        tensors,
+        reference,
+        libraries={"cuDNN": cudnn},
+        flops=10 * batch * heads * length**2 * dim / (1 + causal),
+        also_holds=last_head_has_right_dk_and_dv,
     )
 
 
@@ -271,6 +332,8 @@ def _tensor_cores(quick: bool) -> Iterator[Workload]:
     yield attention("attention-bias-matrix", shape, causal=False, bias="matrix")
     yield attention("attention-bias-slope", shape, causal=False, bias="slope")
     yield attention("attention-window", shape, causal=True, window=shape[2] // 2)
+    yield attention_backward("attention-backward", shape, causal=False)
+    yield attention_backward("attention-backward-causal", shape, causal=True)
     yield dual_gemm("dual-gemm", *size(4096, 4096, 4096))
     yield linear_attention("linear-attention", shape if quick else (8, 32, 2048, 128))
     yield dequant_gemm("dequant-gemm", *size(4096, 4096, 4096))

@@ -199,6 +199,90 @@ def attention(batch, heads, length, dim, causal, bias=None, window=0, queries=12
 
 
 @tilebridge.jit(pass_configs=FAST_MATH)
+def attention_backward(batch, heads, length, dim, causal, keys=128, queries=64, stages=2, threads=256):
+    """All three gradients. `Lse` is the forward pass's log-sum-exp in base 2; `Delta` and `Sums` are scratch."""
+    assert length % keys == length % queries == 0
+    shape, rows = (batch, heads, length, dim), (batch, heads, length)
+    scale = dim**-0.5
+    by_rows = T.GemmWarpPolicy.FullRow
+
+    @T.prim_func
+    def main(
+        Q: T.Tensor(shape, "float16"),
+        K: T.Tensor(shape, "float16"),
+        V: T.Tensor(shape, "float16"),
+        Out: T.Tensor(shape, "float16"),
+        DOut: T.Tensor(shape, "float16"),
+        Lse: T.Tensor(rows, "float32"),
+        Delta: T.Tensor(rows, "float32"),
+        Sums: T.Tensor(shape, "float32"),
+        DK: T.Tensor(shape, "float16"),
+        DV: T.Tensor(shape, "float16"),
+        DQ: T.Tensor(shape, "float16"),
+    ):
+        with T.Kernel(length // 32, heads, batch, threads=128) as (part, head, item):
+            products = T.alloc_fragment((32, dim), "float32")
+            row_sums = T.alloc_fragment((32,), "float32")
+            for i, j in T.Parallel(32, dim):
+                at = part * 32 + i
+                products[i, j] = T.cast(Out[item, head, at, j], "float32") * DOut[item, head, at, j]
+                Sums[item, head, at, j] = 0
+            T.reduce_sum(products, row_sums, dim=1)
+            T.copy(row_sums, Delta[item, head, part * 32 : (part + 1) * 32])
+
+        with T.Kernel(length // keys, heads, batch, threads=threads) as (part, head, item):
+            q = T.alloc_shared((queries, dim), "float16")
+            k = T.alloc_shared((keys, dim), "float16")
+            v = T.alloc_shared((keys, dim), "float16")
+            do = T.alloc_shared((queries, dim), "float16")
+            lse = T.alloc_shared((queries,), "float32")
+            delta = T.alloc_shared((queries,), "float32")
+            ds_shared = T.alloc_shared((keys, queries), "float16")
+            p = T.alloc_fragment((keys, queries), "float32")
+            dp = T.alloc_fragment((keys, queries), "float32")
+            weights = T.alloc_fragment((keys, queries), "float16")
+            ds = T.alloc_fragment((keys, queries), "float16")
+            dq = T.alloc_fragment((queries, dim), "float32")
+            dk = T.alloc_fragment((keys, dim), "float32")
+            dv = T.alloc_fragment((keys, dim), "float32")
+            first = part * keys
+            T.copy(K[item, head, first : first + keys, :], k)
+            T.copy(V[item, head, first : first + keys, :], v)
+            T.clear(dk)
+            T.clear(dv)
+            for step in T.Pipelined(first // queries if causal else 0, length // queries, num_stages=stages):
+                T.copy(Q[item, head, step * queries : (step + 1) * queries, :], q)
+                T.copy(DOut[item, head, step * queries : (step + 1) * queries, :], do)
+                T.copy(Lse[item, head, step * queries : (step + 1) * queries], lse)
+                T.copy(Delta[item, head, step * queries : (step + 1) * queries], delta)
+                T.gemm(k, q, p, transpose_B=True, clear_accum=True, policy=by_rows)
+                for i, j in T.Parallel(keys, queries):
+                    p[i, j] = T.exp2(p[i, j] * (scale * 1.4426950408889634) - lse[j])
+                if causal:
+                    for i, j in T.Parallel(keys, queries):
+                        p[i, j] = T.if_then_else(first + i <= step * queries + j, p[i, j], 0)
+                T.copy(p, weights)
+                T.gemm(weights, do, dv, policy=by_rows)
+                T.gemm(v, do, dp, transpose_B=True, clear_accum=True, policy=by_rows)
+                for i, j in T.Parallel(keys, queries):
+                    ds[i, j] = p[i, j] * (dp[i, j] - delta[j])
+                T.gemm(ds, q, dk, policy=by_rows)
+                T.copy(ds, ds_shared)
+                T.gemm(ds_shared, k, dq, transpose_A=True, clear_accum=True)
+                T.atomic_add(Sums[item, head, step * queries : (step + 1) * queries, :], dq)
+            for i, j in T.Parallel(keys, dim):
+                dk[i, j] *= scale
+            T.copy(dk, DK[item, head, first : first + keys, :])
+            T.copy(dv, DV[item, head, first : first + keys, :])
+
+        with T.Kernel(length // 32, heads, batch, threads=128) as (part, head, item):
+            for i, j in T.Parallel(32, dim):
+                DQ[item, head, part * 32 + i, j] = Sums[item, head, part * 32 + i, j] * scale
+
+    return main
+
+
+@tilebridge.jit(pass_configs=FAST_MATH)
 def dual_gemm(M, N, K, tile=(128, 128, 64), stages=3, threads=256):
     """`silu(X @ Gate) * (X @ Up)`, the first half of a gated feed-forward layer."""
     height, width, depth = tile
