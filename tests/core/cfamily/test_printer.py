@@ -234,3 +234,20 @@ def test_any_name_and_any_text_is_safe(tmp_path, capfd):
     run(tmp_path, body, arrays, name="größe();")
     assert [array[0] for array in arrays.values()] == list(range(len(names)))
     assert capfd.readouterr() == (f"{text}14 True 3.5{'0' * 40}\n", "")
+
+
+def test_an_element_with_a_long_index_is_still_addressed_in_place(tmp_path):
+    data, out = (tensor(f"{name}_{'x' * 60}", int32, 8) for name in ("data", "out"))
+    held, at = Buffer.dense("held", int32, Space.LOCAL, (1,)), Var.below("a" * 50, 8)
+    body = [Let(at, THREAD % 8), Move(Run(held, ZERO), Run(data, at)), Move(Run(out, at), Run(held, ZERO))]
+    arrays = {data: np.arange(8, dtype=np.int32), out: np.zeros(8, np.int32)}
+    run(tmp_path, body, arrays, threads=8)
+    assert arrays[out].tolist() == list(range(8))
+
+
+def test_a_loop_that_surely_runs_counts_and_continues_like_any_other(tmp_path):
+    out, step = tensor("out", int32, 4), Var.below("step", 4)
+    count = Store(out, (THREAD,), out[THREAD] + cast(step + 1, int32))
+    arrays = {out: np.zeros(4, np.int32)}
+    run(tmp_path, [For(step, THREAD % 4 + 1, (If(step.equals(1), (Continue(),)), count))], arrays, threads=4)
+    assert arrays[out].tolist() == [1, 1, 4, 8]

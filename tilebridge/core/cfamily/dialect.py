@@ -13,6 +13,8 @@ from tilebridge.core.ir import DType, Op, Space, dtypes
 from tilebridge.core.ir.dtypes import bfloat16, float32, int32, uint32, unsigned
 
 _OPERATORS = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/"}
+_SCALED_ARGUMENTS = {Op.EXP: "1.442695041f", Op.EXP10: "3.321928095f"}
+_SCALED_RESULTS = {Op.LOG: "0.693147181f", Op.LOG10: "0.301029996f"}
 
 
 @dataclass(frozen=True)
@@ -68,16 +70,20 @@ class Dialect:
         return f"{element}*"
 
     def define(
-        self, name: str, parameters: Sequence[str], args: Sequence[Term], dtype: DType | None, body: str
+        self, name: str, parameters: Sequence[str], args: Sequence[Term], dtype: DType | str | None, body: str
     ) -> Term:
-        """A call of a helper function, which joins the file if the call does. A taken name gets a number."""
+        """A call of a helper function, which joins the file if the call does. A taken name gets a number.
+
+        A result that is no scalar is given as the name of its type.
+        """
         rest = f"({', '.join(parameters)}) {{\n{textwrap.indent(body, INDENT)}\n}}"
         if (name, rest) not in self._names:
             unique = name if name not in self._taken else f"{name}_{len(self._names)}"
             self._taken.add(unique)
             self._names[name, rest] = f"tb_{unique}"
         name = self._names[name, rest]
-        return call(name, args, dtype, f"{self.function_prefix} {TYPE_NAMES[dtype] if dtype else 'void'} {name}{rest}")
+        result, scalar = (TYPE_NAMES[dtype], dtype) if isinstance(dtype, DType) else (dtype or "void", None)
+        return call(name, args, scalar, f"{self.function_prefix} {result} {name}{rest}")
 
     def function(self, name: str, args: Sequence[Term], dtype: DType, body: str) -> Term:
         """As `define`, for a function of scalars that `body` knows as `a`, `b` and so on."""
@@ -126,6 +132,23 @@ class Dialect:
                 whole = binary(a, "-", self.operation(Op.TRUNCMOD, args, dtype))
                 return self.operation(Op.FLOORDIV, (whole, b), dtype)
         return call(self.library(op.value, dtype), args, dtype)
+
+    def approximation(self, op: Op, args: Sequence[Term]) -> Term | None:
+        """For a subclass with fast math: float32 operations in terms of its EXP2, its LOG2 and its `reciprocal`."""
+        a, b = args[0], args[-1]
+        if op in _SCALED_ARGUMENTS:
+            return self.operation(Op.EXP2, (binary(a, "*", verbatim(_SCALED_ARGUMENTS[op])),), float32)
+        if op in _SCALED_RESULTS:
+            return binary(self.operation(Op.LOG2, args, float32), "*", verbatim(_SCALED_RESULTS[op]))
+        if op is Op.DIV:
+            # Written as a product, so that divisions by one value share its reciprocal.
+            constant = b.args == () and b.var is None
+            return binary(a, "*", Dialect.reciprocal(self, b) if constant else self.reciprocal(b))
+        return None
+
+    def reciprocal(self, value: Term) -> Term:
+        """Of a float32. It may be approximate."""
+        return binary(verbatim("1.0f", float32), "/", value)
 
     def _flooring(self, op: Op, dtype: DType) -> str:
         kind = TYPE_NAMES[dtype]

@@ -39,10 +39,10 @@ class Expressions:
         return self._terms[value] if dtype is None or dtype.is_float else self._integers.get(value, dtype)
 
     def element(self, buffer: Buffer, offset: Expr) -> Term:
-        """An element, to read or to assign."""
+        """An element, to assign or to point at. It has no dtype, so that no temporary takes its place."""
         index = self.term(offset, None if buffer.space is Space.GLOBAL else int32)
         harmless = buffer.space is Space.LOCAL and offset.low >= 0 and offset.high < buffer.size
-        return Term(self._array(buffer) + "[{}]", stored(buffer.dtype), (index,), risky=not harmless)
+        return Term(self._array(buffer) + "[{}]", None, (index,), risky=not harmless)
 
     def _add(self, node: Expr) -> None:
         if isinstance(node, Const):
@@ -50,7 +50,9 @@ class Expressions:
         elif isinstance(node, Var):
             term = Term("", carrier(node), var=node)
         elif isinstance(node, Load):
-            term = converted(self.element(node.buffer, node.args[0]), carrier(node))
+            term = self.element(node.buffer, node.args[0])
+            term.dtype = stored(node.buffer.dtype)
+            term = converted(term, carrier(node))
         elif isinstance(node, Address):
             distance = self.term(node.args[0] * node.buffer.dtype.bytes, uint32)
             origin = self._origin(node.buffer)

@@ -96,8 +96,12 @@ class Printer(abc.ABC):
 
     def fail(self, stmt: ir.Assert) -> None:
         """Reports a failed assertion and stops the kernel."""
-        self._print(ir.Print((f"{stmt.span or self.kernel.name}: assertion failed: {stmt.message}",)))
+        self.print_line(ir.Print((f"{stmt.span or self.kernel.name}: assertion failed: {stmt.message}",)))
         self.line("__builtin_trap();")
+
+    def masked_load(self, source: Run, mask: Expr) -> Term | None:
+        """The `vector_type` that a `Move` loads, zeros and all, where there is a better way than a branch."""
+        return None
 
     def vector_type(self, size: int) -> str:
         """A type of `size` bytes, aligned to its size, that is moved by one access and may alias anything."""
@@ -267,7 +271,7 @@ class Printer(abc.ABC):
             case ir.Issue():
                 self.issue(stmt)
             case ir.Print():
-                self._print(stmt)
+                self.print_line(stmt)
             case ir.Assert():
                 with self._when(~stmt.condition):
                     self.fail(stmt)
@@ -323,12 +327,19 @@ class Printer(abc.ABC):
             self.line(f"const {TYPE_NAMES[carrier(bound)]} {end} = {extent};")
             extent = end
         name = self.names.fresh(counter.name)
+        start = f"{TYPE_NAMES[carrier(counter)]} {name} = 0;"
+        # The device's compiler may not see that the loop runs at least once, and would add a path around it.
+        surely_runs = loop.extent.low >= 1 and not isinstance(loop.extent, ir.Const)
+        if surely_runs:
+            self.line(start)
         self._loop_hint(loop)
-        with self.block(f"for ({TYPE_NAMES[carrier(counter)]} {name} = 0; {name} < {extent}; ++{name})"):
+        with self.block("do" if surely_runs else f"for ({start} {name} < {extent}; ++{name})"):
             self._bind(counter, name)
             if counter is not loop.var:
                 self._let(loop.var, self.term(counter, carrier(loop.var)))
             self._body(loop.body)
+        if surely_runs:
+            self._lines[-1] += f" while (++{name} < {extent});"
 
     def _while(self, loop: ir.While) -> None:
         self._loop_hint(loop)
@@ -343,7 +354,9 @@ class Printer(abc.ABC):
 
     def _move(self, move: ir.Move) -> None:
         dest, source = self._vector(move.dest), self._vector(move.source)
-        if move.mask is not TRUE and move.dest.buffer.space is Space.LOCAL:
+        if (whole := self.masked_load(move.source, move.mask)) is not None:
+            self.line("{} = {};".format(*self.render(dest, whole)))
+        elif move.mask is not TRUE and move.dest.buffer.space is Space.LOCAL:
             # Choosing between whole vectors keeps narrow elements packed in their registers.
             size, loaded = move.dest.count * move.dest.buffer.dtype.bytes, self.names.temporary()
             self.line(f"{self.vector_type(size)} {loaded} = {self.zero_vector(size)};")
@@ -374,7 +387,7 @@ class Printer(abc.ABC):
             return f"%{self.long_format}d", self.term(value, int64)
         return f"%{self.long_format}u", self.term(value, uint64)
 
-    def _print(self, stmt: ir.Print) -> None:
+    def print_line(self, stmt: ir.Print) -> None:
         pattern = ""
         values: list[Term] = []
         for part in stmt.parts:
