@@ -1,0 +1,1 @@
+"""AMD GPUs: HIP C++ compiled by clang, and launched through hip-python."""

@@ -1,0 +1,149 @@
+"""HIP C++ to a code object, by ROCm's clang or else ziglang's. Needs no device.
+
+The compiler runs as a process of its own, so that its crash is only an error. hiprtc, which would run in ours, crashes
+on an architecture that it does not know.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import re
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tilebridge.core.cfamily import symbol
+from tilebridge.core.errors import InternalError, Span, TargetError, UnsupportedError
+from tilebridge.core.ir import Apply, Assert, Lowered, Print, walk
+from tilebridge.core.options import Options
+from tilebridge.core.target import Target
+from tilebridge.plugins.devices import Binary, Function
+from tilebridge.runtime import environment
+
+INSTALL = "Install the extra: pip install 'tilebridge[hip]'."
+
+_COMMON = ("-nogpulib", "-O3", "-mcode-object-version=5", "-w")
+_SOURCE = (
+    "-x",
+    "hip",
+    "--cuda-device-only",
+    "--no-gpu-bundle-output",
+    "-nogpuinc",
+    "-std=c++17",
+    "-fno-strict-aliasing",
+)
+_NVCC_ONLY = re.compile(r"--?(use_fast_math|expt-.*|extended-lambda|ptxas-options=.*|Xptxas=.*)")
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    name: str
+    clang: tuple[str, ...]
+    linker: tuple[str, ...]
+    libraries: Path | None
+    """The folder of `ocml.bc` and `ockl.bc`."""
+
+
+def _package(name: str) -> Path | None:
+    """Where a package is, without importing it."""
+    spec = importlib.util.find_spec(name)
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+@functools.cache
+def toolchain() -> Toolchain:
+    rocm, zig, triton = Path(environment.rocm_folder()), _package("ziglang"), _package("triton")
+    folders = [rocm / "amdgcn/bitcode", rocm / "lib/llvm/amdgcn/bitcode"]
+    folders += [triton / "backends/amd/lib"] if triton else []
+    libraries = next((folder for folder in folders if (folder / "ocml.bc").is_file()), None)
+    for folder in (rocm / "llvm/bin", rocm / "lib/llvm/bin"):
+        if (folder / "clang").is_file():
+            return Toolchain("ROCm's clang", (str(folder / "clang"),), (str(folder / "ld.lld"),), libraries)
+    if zig is None:
+        raise TargetError(f"HIP targets need a compiler: there is no ROCm in {rocm}, and no ziglang", hint=INSTALL)
+    return Toolchain("ziglang's clang", (str(zig / "zig"), "clang"), (str(zig / "zig"), "ld.lld"), libraries)
+
+
+def version() -> str:
+    """Tells installations apart without running them."""
+    tools = toolchain()
+    files = [Path(tools.clang[0]), *([tools.libraries / "ocml.bc"] if tools.libraries else [])]
+    return " ".join([tools.name, *(f"{(status := file.stat()).st_size}:{status.st_mtime_ns}" for file in files)])
+
+
+def _run(command: Sequence[str], target: Target, text: str = "", flags: Sequence[str] = ()) -> str:
+    name = toolchain().name
+    try:
+        done = subprocess.run([*command, *flags], input=text, capture_output=True, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise TargetError(f"{name} cannot be run: {error}") from error
+    if not done.returncode:
+        return done.stdout
+    log = "\n".join(done.stderr.splitlines()[:40])
+    if re.search("unsupported HIP gpu architecture|invalid target ID", log):
+        raise TargetError(f"{name} does not know {target.arch}", hint="Upgrade ROCm.")
+    if any(flag in log for flag in flags):
+        raise UnsupportedError(f"{name} refused the flags {list(flags)}:\n{log}", hint="Check `compile_flags`.")
+    outcome = f"crashed with signal {-done.returncode} on" if done.returncode < 0 else "could not compile"
+    hint = "This is a fault of the compiler. Please report it, with the kernel."
+    raise InternalError(f"{name} {outcome} the generated source for {target.arch}:\n{log}", hint=hint)
+
+
+def _linking(library: str, purpose: str, span: Span | None) -> list[str]:
+    folder = toolchain().libraries
+    if folder is None:
+        hint = "It comes with ROCm, and with Triton: pip install 'tilebridge[triton]'."
+        raise UnsupportedError(f"{purpose} needs AMD's device library {library}, which was not found", span, hint)
+    return ["-Xclang", "-mlink-builtin-bitcode", "-Xclang", str(folder / library)]
+
+
+def _math_library(source: str, lowered: Lowered) -> list[str]:
+    first = re.search(r"__ocml_(\w+)_f(\d+)", source)
+    if first is None:
+        return []
+    everything = (stmt for kernel in lowered.kernels for stmt in walk.statements(kernel.body))
+    users = (
+        stmt.span
+        for stmt in everything
+        if any(isinstance(node, Apply) and node.op.value == first[1] for node in walk.nodes(walk.expressions(stmt)))
+    )
+    return _linking("ocml.bc", f"a precise {first[1]} of float{first[2]}", next(users, None))
+
+
+def _print_library(lowered: Lowered) -> list[str]:
+    everything = (stmt for kernel in lowered.kernels for stmt in walk.statements(kernel.body))
+    first = next((stmt for stmt in everything if isinstance(stmt, Print | Assert)), None)
+    return _linking("ockl.bc", "printing from a kernel", first.span) if first else []
+
+
+def code_object(target: Target, optimised: str, flags: Sequence[str]) -> tuple[bytes, str]:
+    """The image and the assembly of LLVM IR, which is optimised no further."""
+    tools = toolchain()
+    clang = [*tools.clang, "--target=amdgcn-amd-amdhsa", f"-mcpu={target.arch}", *_COMMON]
+    assembly = _run(
+        [*clang, *flags, "-Xclang", "-disable-llvm-passes", "-S", "-x", "ir", "-", "-o", "-"], target, optimised
+    )
+    with tempfile.TemporaryDirectory(prefix="tilebridge-") as folder:
+        part, whole = Path(folder, "kernel.o"), Path(folder, "kernel.hsaco")
+        _run([*clang, "-c", "-x", "assembler", "-", "-o", str(part)], target, assembly)
+        _run([*tools.linker, "-shared", "--no-undefined", str(part), "-o", str(whole)], target)
+        return whole.read_bytes(), assembly
+
+
+def compile_source(target: Target, source: str, lowered: Lowered, options: Options) -> Binary:
+    flags = [flag for flag in options.compile_flags if not _NVCC_ONLY.fullmatch(flag)]
+    command = [*toolchain().clang, *_SOURCE, *_COMMON, f"--offload-arch={target.arch}", *_math_library(source, lowered)]
+    optimised = _run([*command, "-S", "-emit-llvm", "-", "-o", "-"], target, source, flags)
+    image, assembly = code_object(target, optimised, _print_library(lowered))
+    functions = (_report(symbol(position, kernel), assembly) for position, kernel in enumerate(lowered.kernels))
+    return Binary(image, tuple(functions), assembly)
+
+
+def _report(name: str, assembly: str) -> Function:
+    """Reads the comments that follow a kernel's descriptor."""
+    section = assembly.partition(f".amdhsa_kernel {name}\n")[2].partition(".amdhsa_kernel ")[0]
+    figures = {key: int(value) for key, value in re.findall(r"^; (\w+): (\d+)$", section, re.MULTILINE)[::-1]}
+    return Function(name, figures.get("TotalNumVgprs", figures.get("NumVgprs")), figures.get("ScratchSize"))

@@ -1,0 +1,131 @@
+"""Thread-level kernels as HIP C++ that needs no header."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from tilebridge.backends.hip import atomics, issues, shuffles
+from tilebridge.backends.hip.dialect import DEVICE, HipDialect
+from tilebridge.backends.hip.targets import SIMDS, is_cdna
+from tilebridge.core import ir
+from tilebridge.core.cfamily import Printer, Term, choose, literal, symbol
+from tilebridge.core.ir import Expr, Order, Scope, Space, Var, walk
+from tilebridge.core.ir.dtypes import int32
+from tilebridge.core.ir.linear import combine, terms_of
+from tilebridge.core.options import Options
+from tilebridge.core.target import Target
+
+_BUFFER_BYTES = 0x7FFFFFFE
+"""The extent that a buffer resource is given. A load beyond it touches nothing, and gives zeros."""
+
+
+class HipPrinter(Printer):
+    dialect: HipDialect
+
+    @property
+    def target(self) -> Target:
+        return self.dialect.target
+
+    def heading(self, symbol: str, parameters: Sequence[str]) -> str:
+        threads = self.kernel.threads
+        attributes = ["global", f"amdgpu_flat_work_group_size({threads}, {threads})"]
+        if self.kernel.resident_blocks:
+            waves = -(-self.kernel.resident_blocks * -(-threads // self.lanes) // SIMDS)
+            attributes.append(f"amdgpu_waves_per_eu({waves})")
+        return f'extern "C" __attribute__(({", ".join(attributes)})) void\n{symbol}({", ".join(parameters)})'
+
+    def thread_index(self) -> str:
+        return "__builtin_amdgcn_workitem_id_x()"
+
+    def block_index(self, axis: int) -> str:
+        return f"__builtin_amdgcn_workgroup_id_{'xyz'[axis]}()"
+
+    def wave_index(self) -> str:
+        return f"__builtin_amdgcn_readfirstlane({super().wave_index()})"
+
+    def declare_shared_memory(self) -> str:
+        # With its size known, LLVM knows how many waves fit, and so how many registers are free to use.
+        return f"__attribute__((shared, aligned(1024))) u8 {self.shared_memory}[{max(self.kernel.shared_bytes, 1)}];"
+
+    @functools.cached_property
+    def _uniform(self) -> set[Var]:
+        kernel = self.kernel
+        known = {kernel.wave, *kernel.blocks, *(argument for argument in kernel.arguments if isinstance(argument, Var))}
+        varying: set[Var] = set()
+        for stmt in self._statements:
+            same = isinstance(stmt, ir.For) and not stmt.unroll
+            same = same or (isinstance(stmt, ir.Let) and self._is_within(stmt.value, known - varying))
+            (known if same else varying).update(walk.bound(stmt))
+        return known - varying
+
+    @staticmethod
+    def _is_within(value: Expr, uniform: set[Var]) -> bool:
+        return value.free <= uniform and not value.reads_memory
+
+    def is_uniform(self, value: Expr) -> bool:
+        """Whether the running lanes of a wave surely agree on it. Unrolled counters, being constants, do not count."""
+        return self._is_within(value, self._uniform)
+
+    @functools.cached_property
+    def _ordering_tensors(self) -> set[ir.Stmt]:
+        """The statements that may run between two accesses to tensors that the kernel writes."""
+        kernel, places = self.kernel, []
+        for place, stmt in enumerate(kernel.body):
+            tensors = {buffer.storage for buffer in walk.buffers([stmt]) if buffer.space is Space.GLOBAL}
+            places += [place] if tensors & kernel.written or (tensors and self.overlapping) else []
+        return set(walk.statements(kernel.body[places[0] : places[-1] + 1])) if places else set()
+
+    def barrier(self, stmt: ir.Barrier) -> None:
+        # A fence for global memory would wait for the loads that a pipeline has just started.
+        spaces = () if stmt in self._ordering_tensors else ("local",)
+        release, acquire = (atomics.fence(order, Scope.BLOCK, *spaces) for order in (Order.RELEASE, Order.ACQUIRE))
+        body = f"{release}\n__builtin_amdgcn_s_barrier();\n{acquire}"
+        self.run(self.dialect.define("_".join(["barrier", *spaces]), (), (), None, body))
+
+    def wave_barrier(self, stmt: ir.WaveBarrier) -> None:
+        release, acquire = (f'__builtin_amdgcn_fence(__ATOMIC_{o}, "wavefront");' for o in ("RELEASE", "ACQUIRE"))
+        body = f"{release}\n__builtin_amdgcn_wave_barrier();\n{acquire}"
+        self.run(self.dialect.define("wave_barrier", (), (), None, body))
+
+    def atomic(self, stmt: ir.Atomic, results: Sequence[str]) -> None:
+        atomics.atomic(self, stmt, results)
+
+    def shuffle(self, stmt: ir.Shuffle) -> Term:
+        return shuffles.shuffle(self, stmt)
+
+    def issue(self, stmt: ir.Issue) -> None:
+        term = issues.issue(self, stmt)
+        super().issue(stmt) if term is None else self.run(term)
+
+    def print_line(self, stmt: ir.Print) -> None:
+        self.dialect.require_libraries()
+        self.dialect.require(f'extern "C" {DEVICE} int printf(const char*, ...);')
+        super().print_line(stmt)
+
+    def masked_load(self, source: ir.Run, mask: Expr) -> Term | None:
+        """A buffer load. Its address is a base for the wave and 32 bits for the lane, and its mask needs no branch."""
+        buffer, item = source.buffer, source.buffer.dtype.bytes
+        size = source.count * item
+        if buffer.space is not Space.GLOBAL or buffer.storage in self.kernel.written or self.overlapping:
+            return None
+        base = combine((term, factor) for term, factor in terms_of(source.offset)[0].items() if self.is_uniform(term))
+        base += (source.offset - base).low
+        distance = (source.offset - base) * item
+        if self.kernel.thread not in distance.free or distance.reads_memory or distance.high + size > _BUFFER_BYTES:
+            return None
+        # The last word of the resource: a 32-bit format and, on RDNA, a check of the offset alone.
+        flags = 0x27000 if is_cdna(self.target) else 0x31027000
+        resource = f"__builtin_amdgcn_make_buffer_rsrc((void*)base, 0, {_BUFFER_BYTES:#x}, {flags:#x})"
+        kind = self.vector_type(size)
+        body = f"return __builtin_bit_cast({kind}, __builtin_amdgcn_raw_buffer_load_b{8 * size}({resource}, at, 0, 0));"
+        at = self.term(distance, int32)
+        at = at if mask is ir.TRUE else choose(self.term(mask), at, literal(-1 << 31))
+        operands = (self.pointer_to(buffer, base), at)
+        return self.dialect.define(f"load_bytes{size}", ("const void* base", "int at"), operands, kind, body)
+
+
+def emit(target: Target, lowered: ir.Lowered, options: Options) -> str:
+    dialect, overlapping = HipDialect(target, options), lowered.guards.overlapping
+    printers = [HipPrinter(dialect, kernel, target.lanes, overlapping) for kernel in lowered.kernels]
+    return dialect.source(each.function(symbol(position, each.kernel)) for position, each in enumerate(printers))

@@ -1,0 +1,18 @@
+"""The backend's passes, and where they stand among the core's."""
+
+from __future__ import annotations
+
+from tilebridge.backends.hip.bulk_copy import place_direct_loads, schedule_loads
+from tilebridge.backends.hip.operands import hold_operands, lay_out_operands
+from tilebridge.backends.hip.shuffles import split_waves
+from tilebridge.core.passes.interface import Pass, Phase
+
+
+def passes() -> tuple[Pass, ...]:
+    return (
+        Pass("split_waves", Phase.TILE, split_waves, after=("canonicalise",), before=("check_convergence",)),
+        Pass("hold_operands", Phase.SCHEDULE, hold_operands, after=("stage_loads",), before=("choose_gemms",)),
+        Pass("lay_out_operands", Phase.SCHEDULE, lay_out_operands, after=("choose_gemms",), before=("schedule_loads",)),
+        Pass("schedule_loads", Phase.SCHEDULE, schedule_loads, before=("form_rings",)),
+        Pass("place_direct_loads", Phase.THREAD, place_direct_loads),
+    )
