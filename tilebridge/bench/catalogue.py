@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import itertools
 import math
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -21,11 +20,6 @@ _NARROW = ({"tile": (128, 128, 64), "stages": 4}, {"tile": (128, 192, 64), "stag
 
 def _normal(*shape: int, dtype: str = "bfloat16") -> Tensor:
     return torch.randn(shape).to(getattr(torch, dtype))
-
-
-def _keys(n: int, count: int) -> Tensor:
-    """Uniform, or all different where there are as many values as keys."""
-    return (torch.randperm(n) if count == n else torch.randint(count, (n,))).int()
 
 
 def gemm(name: str, m: int, n: int, k: int, configs: Sequence[Config] = _WIDE, **kind: Any) -> Workload:
@@ -242,69 +236,8 @@ def _rows(kernel: str, rows: int, width: int, gains: int, operation: Any) -> Wor
     )
 
 
-def histogram(name: str, n: int, bins: int) -> Workload:
-    return Workload(
-        name,
-        "histogram",
-        {"n": n, "bins": bins},
-        lambda: [_keys(n, bins), torch.empty(bins, dtype=torch.int32)],
-        lambda keys, _: torch.bincount(keys, minlength=bins),
-        triton=[{"block": 1024}],
-        libraries={"PyTorch": lambda keys, _: torch.histc(keys, bins, 0, bins)},
-        bytes=4 * n,
-        start=0,
-        tolerance=0,
-    )
-
-
-def dispatch(name: str, n: int, experts: int) -> Workload:
-    def every_seat_once(choice: Tensor, seat: Tensor, taken: Tensor) -> bool:
-        places = (taken.cumsum(0) - taken)[choice] + seat
-        in_range = ((seat >= 0) & (seat < taken[choice])).all()
-        return bool(in_range and places.sort().values.equal(torch.arange(n, device=seat.device)))
-
-    def tensors() -> list[Tensor]:
-        return [_keys(n, experts), torch.empty(n, dtype=torch.int32), torch.empty(experts, dtype=torch.int32)]
-
-    return Workload(
-        name,
-        "dispatch",
-        {"n": n, "experts": experts},
-        tensors,
-        lambda choice, *_: torch.bincount(choice, minlength=experts),
-        triton=[{"block": 1024}],
-        bytes=8 * n,
-        start=0,
-        tolerance=0,
-        also_holds=every_seat_once,
-    )
-
-
-def scatter(name: str, n: int, height: int, dtype: str, maximum: bool, width: int = 128) -> Workload:
-    start = -100 if maximum else 0
-
-    def tensors() -> list[Tensor]:
-        # Sums of these small integers are exact in any order, even in bfloat16.
-        rows = torch.randn(n, width) if maximum else torch.randint(-1, 2, (n, width), dtype=torch.int8)
-        return [rows.to(getattr(torch, dtype)), _keys(n, height), _normal(height, width, dtype=dtype)]
-
-    def library(rows: Tensor, keys: Tensor, table: Tensor) -> Tensor:
-        with warnings.catch_warnings(action="ignore"):  # PyTorch calls index_reduce a beta.
-            return table.index_reduce_(0, keys, rows, "amax") if maximum else table.index_add_(0, keys, rows)
-
-    return Workload(
-        name,
-        "scatter",
-        {"n": n, "height": height, "width": width, "dtype": dtype, "maximum": maximum},
-        tensors,
-        lambda rows, keys, table: library(rows.float(), keys, torch.full_like(table, start, dtype=torch.float32)),
-        # Triton's frontend refuses a maximum of bfloat16.
-        triton=[] if maximum and dtype == "bfloat16" else [{"block": 16, "maximum": maximum}],
-        libraries={"PyTorch": library},
-        bytes=n * width * getattr(torch, dtype).itemsize,
-        start=start,
-        tolerance=0,
-    )
+def softmax(name: str, rows: int, width: int) -> Workload:
+    return dataclasses.replace(_rows("softmax", rows, width, 0, lambda x, _: x.softmax(1)), name=name)
 
 
 def _tensor_cores(quick: bool) -> Iterator[Workload]:
@@ -342,24 +275,12 @@ def _tensor_cores(quick: bool) -> Iterator[Workload]:
 def _memory_bound(quick: bool) -> Iterator[Workload]:
     rows = 4 if quick else 32768
     yield add("add", 1 << (12 if quick else 27))
-    yield _rows("softmax", rows, 4096, 0, lambda x, _: x.softmax(1))
+    yield softmax("softmax", rows, 4096)
     yield _rows("rms_norm", rows, 4096, 1, lambda x, gain, _: functional.rms_norm(x, gain.shape, gain, 1e-6))
 
 
-def _atomics(quick: bool) -> Iterator[Workload]:
-    keys, rows, height = (1 << 12, 64, 8) if quick else (1 << 24, 1 << 20, 4096)
-    yield histogram("atomic-histogram", keys, 256)
-    yield histogram("atomic-histogram-distinct", keys, keys)
-    yield dispatch("atomic-dispatch", keys, 64)
-    yield dispatch("atomic-dispatch-distinct", keys, keys)
-    for operation in ("max", "add"):
-        for dtype in ("float32", "bfloat16"):
-            yield scatter(f"atomic-scatter-{operation}-{dtype}", rows, height, dtype, operation == "max")
-        yield scatter(f"atomic-scatter-{operation}-distinct", rows, rows, "float32", operation == "max")
-
-
 def workloads(quick: bool) -> dict[str, Workload]:
-    found = {each.name: each for group in (_tensor_cores, _memory_bound, _atomics) for each in group(quick)}
+    found = {each.name: each for group in (_tensor_cores, _memory_bound) for each in group(quick)}
     small = add("launch", 1024)
     found["launch"] = dataclasses.replace(
         small, configs=small.configs[:1], triton=small.triton[:1], bytes=0, clock="launch"
