@@ -26,10 +26,7 @@ from tilebridge.core.ir.dtypes import (
 from tilebridge.core.options import Options
 from tilebridge.core.target import Target
 
-_LOG2_E, _LOG2_10, _LN_2, _LOG10_2 = "1.442695041f", "3.321928095f", "0.693147181f", "0.301029996f"
 _APPROXIMATIONS = {Op.EXP2: "ex2", Op.LOG2: "lg2", Op.SQRT: "sqrt", Op.RSQRT: "rsqrt", Op.SIN: "sin", Op.COS: "cos"}
-_SCALED_ARGUMENTS = {Op.EXP: _LOG2_E, Op.EXP10: _LOG2_10}
-_SCALED_RESULTS = {Op.LOG: _LN_2, Op.LOG10: _LOG10_2}
 
 
 def ptx_type(dtype: DType) -> str:
@@ -71,25 +68,18 @@ class CudaDialect(Dialect):
         is_loose = dtype is float32 and (self._fast_math or op.name in self._approximations)
         if is_loose and op is Op.DIV and not self._fast_math:
             return self._pure("div.full.f32 $r, $0, $1;", args, float32)
-        approximate = self._approximate(op, args) if is_loose else None
+        approximate = self.approximation(op, args) if is_loose else None
         return approximate or super().operation(op, args, dtype)
 
-    def _approximate(self, op: Op, args: Sequence[Term]) -> Term | None:
-        a = args[0]
+    def approximation(self, op: Op, args: Sequence[Term]) -> Term | None:
         if op in _APPROXIMATIONS:
             return self._pure(f"{_APPROXIMATIONS[op]}.approx.ftz.f32 $r, $0;", args, float32)
-        if op in _SCALED_ARGUMENTS:
-            return self._approximate(Op.EXP2, (binary(a, "*", verbatim(_SCALED_ARGUMENTS[op])),))
-        if op in _SCALED_RESULTS:
-            return binary(self._pure("lg2.approx.ftz.f32 $r, $0;", args, float32), "*", verbatim(_SCALED_RESULTS[op]))
-        if op is Op.DIV and args[1].args == () and args[1].var is None:
-            return binary(a, "*", binary(verbatim("1.0f", float32), "/", args[1]))
-        if op is Op.DIV:
-            # Written as a product, so that divisions by one value share its reciprocal.
-            return binary(a, "*", self._pure("rcp.approx.ftz.f32 $r, $0;", args[1:], float32))
         if op is Op.TANH:
             return self._pure("tanh.approx.f32 $r, $0;", args, float32)
-        return None
+        return super().approximation(op, args)
+
+    def reciprocal(self, value: Term) -> Term:
+        return self._pure("rcp.approx.ftz.f32 $r, $0;", (value,), float32)
 
     def narrow_operation(self, op: Op, args: Sequence[Term], dtype: DType) -> Term | None:
         # Rounding a sum or product twice, by way of float32, gives the same bits as rounding it once. The explicit
