@@ -6,11 +6,17 @@ Each public name is imported when it is first used.
 import importlib
 from typing import TYPE_CHECKING
 
+from tilebridge.compat import imports as _imports
+
 if TYPE_CHECKING:
     from tilebridge.core.errors import TileError
+    from tilebridge.frontends.triton.bridge import from_triton
+    from tilebridge.frontends.triton.takeover import triton_backend
     from tilebridge.math import cdiv, next_power_of_2
     from tilebridge.runtime.arrays import DeviceArray, to_device
-    from tilebridge.runtime.cache import disable_cache, enable_cache
+    from tilebridge.runtime.autotune import autotune
+    from tilebridge.runtime.cache import clear_cache, disable_cache, enable_cache
+    from tilebridge.runtime.exports import load
     from tilebridge.runtime.jit import jit
     from tilebridge.runtime.kernel import JITKernel, compile
     from tilebridge.runtime.pass_configs import PassConfigKey
@@ -22,30 +28,40 @@ __all__ = [
     "PassConfigKey",
     "TensorSupplyType",
     "TileError",
+    "autotune",
     "cdiv",
+    "clear_cache",
     "compile",
     "disable_cache",
     "enable_cache",
+    "from_triton",
     "jit",
+    "load",
     "next_power_of_2",
     "to_device",
+    "triton_backend",
 ]
 
 _HOMES = {
     "core.errors": ("TileError",),
+    "frontends.triton.bridge": ("from_triton",),
+    "frontends.triton.takeover": ("triton_backend",),
     "math": ("cdiv", "next_power_of_2"),
     "runtime.arrays": ("DeviceArray", "to_device"),
-    "runtime.cache": ("disable_cache", "enable_cache"),
+    "runtime.autotune": ("autotune",),
+    "runtime.cache": ("clear_cache", "disable_cache", "enable_cache"),
+    "runtime.exports": ("load",),
     "runtime.jit": ("jit",),
     "runtime.kernel": ("JITKernel", "compile"),
     "runtime.pass_configs": ("PassConfigKey",),
     "runtime.profiler": ("TensorSupplyType",),
 }
-_SUBMODULES = ("language", "layout", "math", "plugins", "profiler")
+_SUBMODULES = ("autotuner", "language", "layout", "math", "plugins", "profiler", "testing")
+_imports.serve_paths()
 
 
 def __getattr__(name: str) -> object:
-    if name in _SUBMODULES:
+    if name in _SUBMODULES or name in _imports.PACKAGES:
         return importlib.import_module(f"{__name__}.{name}")
     for home, names in _HOMES.items():
         if name in names:

@@ -9,6 +9,7 @@ from tilebridge.frontends.tile.unbuilt import refuse
 
 Fragment = LayoutHint
 make_swizzled_layout = LayoutHint
+make_mma_swizzle_layout = LayoutHint
 make_linear_layout = LayoutHint
 make_wgmma_swizzled_layout = LayoutHint
 make_full_bank_swizzled_layout = LayoutHint
@@ -21,6 +22,7 @@ __all__ = [
     "make_full_bank_swizzled_layout",
     "make_half_bank_swizzled_layout",
     "make_linear_layout",
+    "make_mma_swizzle_layout",
     "make_quarter_bank_swizzled_layout",
     "make_swizzled_layout",
     "make_wgmma_swizzled_layout",

@@ -224,7 +224,8 @@ def test_a_wrong_out_idx(out_idx, message):
         tilebridge.compile(scale.function(), out_idx=out_idx)
 
 
-def test_host_arrays_with_no_target_warn_once():
+def test_host_arrays_with_no_cpu_backend_warn_once(monkeypatch):
+    monkeypatch.setattr(destinations.registry, "backends", list)
     destinations._warn_once.cache_clear()
     y = np.zeros(3, F32)
     with warnings.catch_warnings(record=True) as caught:

@@ -2,16 +2,19 @@
 
 import enum
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.console import Console
 from rich.table import Table
 
+from tilebridge.cli import bench
 from tilebridge.core.errors import TargetError, TileError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+cache = typer.Typer(no_args_is_help=True, help="Inspect or empty the cache of compiled kernels.")
+app.add_typer(bench.app, name="bench")
+app.add_typer(cache, name="cache")
 TargetOption = Annotated[str | None, typer.Option(help="Such as cuda:sm_90a or sim:cuda:sm_80; see `targets`.")]
 
 
@@ -43,7 +46,7 @@ def targets() -> None:
     remarks = []
     for backend in registry.backends():
         if registry.interpreter(backend):
-            remarks.append(f"{backend}:TARGET runs any of these on the host.")
+            remarks.append(f"{backend}:TARGET runs any GPU target on the host.")
         try:
             devices = registry.devices(backend)
         except TargetError as error:
@@ -89,19 +92,37 @@ def compile_kernel(
     print(outputs[emit]().rstrip())
 
 
-@app.command()
-def bench(
-    pattern: Annotated[str, typer.Option("-k", help="Only workloads whose name matches this regular expression.")] = "",
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    script: Annotated[str, typer.Argument(metavar="SCRIPT")],
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGUMENT]...")] = None,
+    module: Annotated[bool, typer.Option("-m", help="SCRIPT names a module, as in `run -m pytest tests`.")] = False,
     target: TargetOption = None,
-    tilelang: Annotated[bool, typer.Option(help="Add TileLang as a peer. It compiles slowly.")] = False,
-    quick: Annotated[bool, typer.Option(help="Small sizes, to check the suite itself.")] = False,
-    output: Annotated[Path | None, typer.Option(help="Save the results here as JSON, after each workload.")] = None,
 ) -> None:
-    """Check and time the benchmark workloads beside their peers. Needs PyTorch."""
-    from tilebridge.bench.suite import Settings, run_suite
+    """Run a script written for TileLang, unedited."""
+    from tilebridge.cli.run import run_script
 
-    if not run_suite(Settings(pattern, target, tilelang, quick, output), console()):
-        raise typer.Exit(1)
+    run_script(script, arguments or (), module, target)
+
+
+@cache.command()
+def info() -> None:
+    """Show the folder, and what it holds."""
+    from tilebridge.runtime import environment
+    from tilebridge.runtime.cache import KERNEL, TUNING, entries
+
+    found = entries()
+    kernels, tunings = (sum(entry.path.endswith(kind) for entry in found) for kind in (KERNEL, TUNING))
+    size = f"{sum(entry.size for entry in found) / (1 << 20):.1f} MB of {environment.cache_limit() >> 20}"
+    print(f"{environment.cache_folder()}\n{kernels} kernels, {tunings} tuning results, {size}")
+
+
+@cache.command()
+def clear() -> None:
+    """Remove the compiled kernels and tuning results. Other files in the folder stay."""
+    from tilebridge.runtime.cache import clear_cache
+
+    print(f"Removed {clear_cache()} files.")
 
 
 def main() -> None:

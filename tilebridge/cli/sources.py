@@ -11,8 +11,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tilebridge.compat.imports import replace_tilelang
 from tilebridge.core.errors import ArgumentError
 from tilebridge.core.options import Options
+from tilebridge.runtime.autotune import Autotuned
 from tilebridge.runtime.compiler import to_program
 from tilebridge.runtime.jit import JITFunction
 from tilebridge.runtime.kernel import JITKernel
@@ -47,6 +49,7 @@ def _import(path: Path) -> dict[str, Any]:
     assert spec
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(path.resolve().parent))
+    replace_tilelang()
     loader.exec_module(module)
     return vars(module)
 
@@ -58,9 +61,9 @@ def find_kernel(location: str, arguments: Sequence[str], target: str | None) -> 
         raise ArgumentError(f"{location!r} names no kernel", hint="Write FILE:KERNEL, as in gemm.py:matmul.")
     names = _import(Path(file))
     if name not in names:
-        kernels = [key for key, value in names.items() if isinstance(value, JITFunction | JITKernel)]
+        kernels = [key for key, value in names.items() if isinstance(value, JITFunction | JITKernel | Autotuned)]
         raise ArgumentError(f"{file} defines no {name}", hint=f"Its kernels are: {', '.join(kernels) or 'none'}.")
-    found = names[name]
+    found = names[name].function if isinstance(names[name], Autotuned) else names[name]
     if inspect.isfunction(found):
         found = JITFunction(found, None, None, Options())
     if isinstance(found, JITFunction):

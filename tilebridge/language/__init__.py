@@ -154,6 +154,22 @@ from tilebridge.frontends.tile.threads import (
     warp_reduce_sum,
 )
 from tilebridge.frontends.tile.values import Value as PrimExpr
+from tilebridge.frontends.tile.votes import (
+    all_sync,
+    any_sync,
+    ballot,
+    ballot_sync,
+    match_all_sync,
+    match_any_sync,
+    syncthreads_and,
+    syncthreads_count,
+    syncthreads_or,
+    warp_scan_bitand,
+    warp_scan_bitor,
+    warp_scan_max,
+    warp_scan_min,
+    warp_scan_sum,
+)
 from tilebridge.language import fp8
 
 Tensor = Buffer = SharedBuffer = FragmentBuffer = LocalBuffer = _declarations.TensorKind()

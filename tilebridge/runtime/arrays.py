@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -132,6 +133,18 @@ def is_torch(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_array(value: object) -> bool:
+    return isinstance(value, DeviceArray) or hasattr(value, "__dlpack_device__")
+
+
+def dtype_name(tensor: Any) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def torch_dtype(dtype: DType) -> Any:
+    return getattr(sys.modules["torch"], dtype.name)
+
+
 def describe(value: Any) -> View:
     """Raises TypeError for what is no array, and BufferError for an array whose memory a kernel cannot use."""
     if isinstance(value, DeviceArray):
@@ -149,8 +162,7 @@ def describe(value: Any) -> View:
         if is_torch(value):
             if value.is_neg() or value.layout != sys.modules["torch"].strided:
                 raise BufferError("it is sparse, or a lazily negated view")
-            dtype = str(value.dtype).removeprefix("torch.")
-            return View(value, value.data_ptr(), dtype, tuple(value.shape), value.stride(), place)
+            return View(value, value.data_ptr(), dtype_name(value), tuple(value.shape), value.stride(), place)
         found = dlpack.export(value, current_stream(place))
     except (RuntimeError, ValueError) as error:
         raise BufferError(str(error)) from error
@@ -191,7 +203,56 @@ def allocator(
     if is_torch(like) or (like is None and device.place != HOST and torch_device(device.place) is not None):
         torch = sys.modules["torch"]
         where = torch_device(device.place) if like is None else like.device
-        return functools.partial(torch.empty_strided, shape, strides, dtype=getattr(torch, dtype.name), device=where)
+        return functools.partial(torch.empty_strided, shape, strides, dtype=torch_dtype(dtype), device=where)
     if device.place == HOST and not isinstance(like, DeviceArray):
         return lambda: strided(np.empty(footprint(shape, strides), dtype.numpy), shape, strides)
     return functools.partial(DeviceArray, device, dtype, shape, strides)
+
+
+def _run_of(view: View) -> tuple[Array, Callable[[], None]]:
+    """A host copy of the memory from an array's first element to its last, and a function that writes it back."""
+    dtype, count = DTYPES[view.dtype], footprint(view.shape, view.strides)
+    if view.place == HOST or not count:
+        live = host_run(view.address, count, dtype)
+        run = live.copy()
+        return run, functools.partial(np.copyto, live, run)
+    memory, run = memory_of(destinations.for_place(view.place)[1]), np.empty(count, dtype.numpy)
+    assert memory
+    memory.download(run.ctypes.data, view.address, run.nbytes)
+    return run, lambda: memory.upload(view.address, run.ctypes.data, run.nbytes)
+
+
+def on_host(value: Any) -> Array:
+    """A NumPy copy of any array."""
+    if isinstance(value, np.ndarray) or not is_array(value):
+        return np.array(value)
+    view = describe(value.cpu() if is_torch(value) else value)
+    return strided(_run_of(view)[0], view.shape, view.strides)
+
+
+def snapshot(value: Any) -> Any:
+    """A copy that later launches leave alone."""
+    return value.detach().clone() if is_torch(value) else on_host(value)
+
+
+@contextlib.contextmanager
+def preserved(values: Sequence[Any]) -> Iterator[Callable[[], None]]:
+    """Gives a function that puts the arrays' content back, and calls it at the end."""
+    steps: list[Callable[[], object]] = []
+    for value in values:
+        if is_torch(value):
+            # Through its storage, so that neither autograd nor inference mode sees a change.
+            start, size = value.storage_offset(), footprint(value.shape, value.stride())
+            live = value.untyped_storage()[start * value.itemsize : (start + size) * value.itemsize]
+            steps.append(functools.partial(live.copy_, live.clone(), non_blocking=True))
+        else:
+            steps.append(_run_of(describe(value))[1])
+
+    def restore() -> None:
+        for step in steps:
+            step()
+
+    try:
+        yield restore
+    finally:
+        restore()

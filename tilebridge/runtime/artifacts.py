@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 from dataclasses import dataclass
-from typing import Any
 
 from tilebridge.core.errors import Span
 from tilebridge.core.ir import ONE, Buffer, Descriptor, Lowered, Note, ThreadKernel
-from tilebridge.plugins.devices import DESCRIPTOR, POINTER, Binary, Entry, Function
-from tilebridge.runtime.formulas import Formulas, Step
+from tilebridge.plugins.devices import DESCRIPTOR, POINTER, Binary, Entry
+from tilebridge.runtime import records
+from tilebridge.runtime.formulas import Formulas
 from tilebridge.runtime.signature import slots_of
 
 FORMAT = 1
 
 
+@records.stored
 @dataclass(frozen=True)
 class MapPlan:
     """How to make a `TensorMap`. `extents` gives its shape and then its strides."""
@@ -27,6 +27,7 @@ class MapPlan:
     swizzle: int
 
 
+@records.stored
 @dataclass(frozen=True)
 class KernelPlan:
     name: str
@@ -39,6 +40,7 @@ class KernelPlan:
     span: Span | None
 
 
+@records.stored
 @dataclass(frozen=True, eq=False)
 class Artifact:
     source: str
@@ -55,13 +57,13 @@ class Artifact:
     def encode(self) -> bytes:
         """JSON, a zero byte, and the binary's image."""
         head = dataclasses.replace(self, binary=dataclasses.replace(self.binary, image=b""))
-        return json.dumps([FORMAT, head], default=_plain).encode() + b"\0" + self.binary.image
+        return records.encode([FORMAT, head]).encode() + b"\0" + self.binary.image
 
     @staticmethod
     def decode(data: bytes) -> Artifact:
         """Raises ValueError for another format."""
         head, _, image = data.partition(b"\0")
-        version, artifact = json.loads(head, object_hook=_record)
+        version, artifact = records.decode(head)
         if version != FORMAT or not isinstance(artifact, Artifact):
             raise ValueError(f"format {version} is not {FORMAT}")
         return dataclasses.replace(artifact, binary=dataclasses.replace(artifact.binary, image=image))
@@ -84,26 +86,3 @@ def _plan(lowered: Lowered, kernel: ThreadKernel, symbol: str) -> KernelPlan:
     entry = Entry(symbol, kernel.threads, kernel.shared_bytes, tuple(types))
     grid = Formulas.of((*kernel.grid, ONE, ONE)[:3], slots)
     return KernelPlan(kernel.name, entry, grid, tuple(places), tuple(maps), kernel.span)
-
-
-_RECORDS: dict[str, Any] = {
-    kind.__name__: kind for kind in (Artifact, Binary, Entry, Formulas, Function, KernelPlan, MapPlan, Note, Span)
-}
-
-
-def _plain(value: Any) -> object:
-    if isinstance(value, bytes):
-        return None
-    return {"record": type(value).__name__} | {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
-
-
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
-
-
-def _record(fields: dict[str, Any]) -> object:
-    kind = _RECORDS[fields.pop("record")]
-    fields = {name: _frozen(value) for name, value in fields.items()}
-    if kind is Formulas:
-        fields["steps"] = tuple(map(Step._make, fields["steps"]))
-    return kind(**fields)

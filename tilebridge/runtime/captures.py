@@ -109,7 +109,7 @@ class Captures:
 
     def _is_library(self, module: str | None) -> bool:
         package = (module or "").partition(".")[0]
-        if package == "tilebridge":
+        if package in ("tilebridge", "tilelang"):
             return module != self._module
         if package == self._module.partition(".")[0]:
             return False

@@ -79,14 +79,18 @@ class Compiler:
         return artifact
 
     @functools.cached_property
-    def _identity(self) -> list[object]:
-        """Notes and messages point into the user's source, so positions count as well as meaning."""
+    def text(self) -> str:
         from tilebridge.core.printer import print_program
 
+        return print_program(self.program)
+
+    @functools.cached_property
+    def _identity(self) -> list[object]:
+        """Notes and messages point into the user's source, so positions count as well as meaning."""
         program = self.program
         body = [stmt for kernel in program.kernels for stmt in kernel.body]
         placed: list[Any] = [program, *program.kernels, *program.tensors, *statements(body), *buffers(body)]
-        return [print_program(program), [var.name for var in program.sizes], [repr(each.span) for each in placed]]
+        return [self.text, [var.name for var in program.sizes], [repr(each.span) for each in placed]]
 
     def _key(self, target: Target, guards: Guards, hardware: Target) -> str:
         plugins = registry.fingerprint(target)

@@ -16,6 +16,8 @@ from tilebridge.runtime import environment
 
 SIMULATED = "sim:cuda:sm_90a"
 """Where kernels run when no backend has a device for them."""
+OF_ARGUMENTS = "device"
+"""The name of whatever target the arguments' device has, whatever the environment says."""
 
 
 class SimulatorWarning(UserWarning):
@@ -49,12 +51,15 @@ def requested(name: str | None) -> str | None:
 def resolve(name: str | None) -> Destination:
     """Needs no device where the name has an architecture. With no name at all: the best device present."""
     name = requested(name)
-    if name is None:
+    if name is None or name == OF_ARGUMENTS:
         best = min(present(), key=lambda device: device.place == HOST, default=None)
         return Destination(best.target) if best else resolve(SIMULATED)
     backend, _, rest = name.partition(":")
     if registry.interpreter(backend):
-        return Destination(registry.target(rest or SIMULATED.partition(":")[2]), backend)
+        target = registry.target(rest or SIMULATED.partition(":")[2])
+        if not registry.simulable(target):
+            raise TargetError(f"{target.name} has no threads to simulate", hint=f"Use {target.name}, or {SIMULATED}.")
+        return Destination(target, backend)
     return Destination(registry.target(name))
 
 
@@ -68,8 +73,8 @@ def present() -> Iterator[Device]:
 def select(name: str | None, place: Place | None) -> tuple[Destination, Device]:
     """Where to run on arrays at `place`, which is None when there are no arrays."""
     name = requested(name)
-    if name is None and place is not None:
-        return _for_place(place)
+    if name in (None, OF_ARGUMENTS) and place is not None:
+        return for_place(place)
     destination = resolve(name)
     target = destination.target
     if destination.interpreter:
@@ -91,7 +96,7 @@ def select(name: str | None, place: Place | None) -> tuple[Destination, Device]:
     raise TargetError(f"{reachable[0].name} ({own}) cannot run code for {target.name}", hint=f"Use {own}. {hint}")
 
 
-def _for_place(place: Place) -> tuple[Destination, Device]:
+def for_place(place: Place) -> tuple[Destination, Device]:
     causes = []
     # Asking a GPU's backend starts its driver, which host arrays have no use for.
     for backend in [name for name in registry.backends() if (name == "cpu") == (place == HOST)]:
@@ -110,8 +115,8 @@ def _for_place(place: Place) -> tuple[Destination, Device]:
 @functools.cache
 def _warn_once() -> None:
     message = (
-        f"there is no `cpu` backend, so host arrays run on the simulator, which is slow. "
-        f"Choose it with target={SIMULATED!r} or TILEBRIDGE_TARGET to silence this warning."
+        "host arrays run on the simulator, which is slow. For native code: pip install 'tilebridge[cpu]'. "
+        f"Choose the simulator with target={SIMULATED!r} or TILEBRIDGE_TARGET to silence this warning."
     )
     warnings.warn(message, SimulatorWarning, stacklevel=2)
 

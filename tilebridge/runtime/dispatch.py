@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 from tilebridge.core.ir import Guards
 from tilebridge.plugins.devices import HOST, Device, Launch
-from tilebridge.runtime import destinations
+from tilebridge.runtime import destinations, pytorch
 from tilebridge.runtime.arrays import View, allocator, describe, footprint, is_torch, stream_reader
 from tilebridge.runtime.destinations import Destination, describe_place
 from tilebridge.runtime.memo import remember
@@ -26,7 +26,7 @@ FindVariant: TypeAlias = Callable[[Destination, Guards, Device], Variant]
 _ALIGNMENT = 16
 _DOUBLE = struct.Struct("d")
 """Floats are keyed by their bits, since 0.0 == -0.0 and NaN != NaN."""
-_ABSENT = object()
+_ABSENT = ...
 
 
 def tensor_key(name: str) -> str:
@@ -74,14 +74,17 @@ class Site:
                 slots[param.slot] = value
             else:
                 slots[param.slot] = _DOUBLE.unpack(value)[0] if param.dtype.is_float else param.number(value)
+        return remember(self.launches, key, self.variant(slots).bind(slots), 1024)
+
+    def variant(self, slots: Sequence[Any] | Mapping[int, Any]) -> Variant:
         facts = self._address_facts(slots)
         variant = self.variants.get(facts)
         if variant is None:
             guards = Guards(self.facts, frozenset(facts[0]), facts[1])
             variant = self.variants[facts] = self.find_variant(self.destination, guards, self.device)
-        return remember(self.launches, key, variant.bind(slots), 1024)
+        return variant
 
-    def _address_facts(self, slots: Sequence[Any]) -> tuple[tuple[int, ...], bool]:
+    def _address_facts(self, slots: Sequence[Any] | Mapping[int, Any]) -> tuple[tuple[int, ...], bool]:
         """The misaligned tensors, and whether a written one may overlap another. New buffers are neither."""
         misaligned: tuple[int, ...] = ()
         overlapping = self.self_overlapping
@@ -134,7 +137,6 @@ class Dispatcher:
         self.target = target
         self.find_variant = find_variant
         self.sites: dict[Hashable, Site] = {}
-        self.call = self._generate()
 
     def read(self, arguments: Sequence[object]) -> tuple[dict[int, View], dict[int, int | float]]:
         """The tensors and the scalars among the inputs, by slot."""
@@ -142,13 +144,24 @@ class Dispatcher:
         views = {param.slot: param.view(value) for param, value in pairs if param.extents}
         return views, {param.slot: param.number(value) for param, value in pairs if not param.extents}
 
-    def general(self, positional: Sequence[object], named: Mapping[str, object]) -> Any:
+    def _site(self, views: Mapping[int, View], scalars: Mapping[int, int | float]) -> Site:
+        parts = [part for view in views.values() for part in _key_parts(view)]
+        key = (*parts, *(scalars[param.slot] for param in self.signature.shaping))
+        return self.sites.get(key) or remember(self.sites, key, Site(self, views, scalars))
+
+    def variant(self, arguments: Sequence[object]) -> Variant:
+        """The one that a call would run."""
+        views, scalars = self.read(self.signature.arrange(arguments, {}))
+        return self._site(views, scalars).variant({slot: view.address for slot, view in views.items()})
+
+    def general(self, kernel: Any, positional: Sequence[object], named: Mapping[str, object]) -> Any:
         """Any call: the first at a site, one with arrays of another library than PyTorch, or a wrong one."""
         signature = self.signature
-        views, scalars = self.read(signature.arrange([each for each in positional if each is not _ABSENT], named))
-        parts = [part for view in views.values() for part in _key_parts(view)]
-        site_key = (*parts, *(scalars[param.slot] for param in signature.shaping))
-        site = self.sites.get(site_key) or remember(self.sites, site_key, Site(self, views, scalars))
+        arguments = signature.arrange([each for each in positional if each is not _ABSENT], named)
+        if any(map(pytorch.is_fake, arguments)):
+            return pytorch.call_kernel(kernel, arguments, {})
+        views, scalars = self.read(arguments)
+        site = self._site(views, scalars)
         made = {param: allocate() for param, allocate in zip(signature.allocated, site.allocators, strict=True)}
         values = {slot: view.address for slot, view in views.items()} | scalars
         inputs = [
@@ -160,11 +173,9 @@ class Dispatcher:
         results = [made[param] for param in signature.outputs]
         return results if len(results) > 1 else next(iter(results), None)
 
-    def _generate(self) -> Callable[..., Any]:
+    def generate(self) -> Callable[..., Any]:
         """`general` for PyTorch tensors at a known site, as straight code. Its text has no name of the user's."""
         signature = self.signature
-        if not any(param.extents for param in signature.inputs):
-            return lambda *positional, **named: self.general(positional, named)
         names = {param: f"a{param.slot}" for param in (*signature.inputs, *signature.allocated)}
         inputs = "".join(f"{names[param]}, " for param in signature.inputs)
         site_key = "".join(tensor_key(names[param]) for param in signature.inputs if param.extents)
@@ -176,14 +187,16 @@ class Dispatcher:
         made = [names[param] for param in signature.allocated]
         results = [names[param] for param in signature.outputs]
         lines = [
-            f"def call({inputs.replace(',', '=absent,')}/, *extra, **named):",
+            f"def call(kernel, {inputs.replace(',', '=absent,')}/, *extra, **named):",
+            "    if is_traced():",
+            f"        return traced(kernel, [each for each in ({inputs}*extra,) if each is not absent], named)",
             "    try:",
-            f"        site = sites[{site_key}]",
+            f"        site = {f'sites[{site_key}]' if any(each.extents for each in signature.inputs) else None}",
             f"        key = ({values})",
             "    except Exception:",
             "        site = None",
             "    if site is None or extra or named:",
-            f"        return general(({inputs}*extra,), named)",
+            f"        return general(kernel, ({inputs}*extra,), named)",
             *(f"    {name} = site.allocators[{position}]()" for position, name in enumerate(made)),
             f"    key += ({''.join(f'{name}.data_ptr(), ' for name in made)})" if made else "",
             "    (site.launches.get(key) or site.bind(key))(site.stream())",
@@ -191,6 +204,7 @@ class Dispatcher:
         ]
         scope: dict[str, Any] = {"sites": self.sites, "general": self.general, "absent": _ABSENT}
         scope |= {"index": operator.index, "bits": _DOUBLE.pack}
+        scope |= {"is_traced": pytorch.is_traced, "traced": pytorch.call_kernel}
         exec(compile("\n".join(lines), "<tilebridge launcher>", "exec"), scope)
         call: Callable[..., Any] = scope["call"]
         return call

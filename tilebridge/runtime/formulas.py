@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from tilebridge.core.ir import INDEX, Apply, Const, DType, Expr, Op, Sum
 from tilebridge.core.ir.dtypes import DTYPES
 from tilebridge.core.ir.ops import compute
 from tilebridge.core.ir.walk import nodes
+from tilebridge.runtime import records
 
 SLOT, CONSTANT = "slot", "constant"
 
@@ -39,7 +40,9 @@ _PYTHON = {
 }
 
 
-class Step(NamedTuple):
+@records.stored
+@dataclass(frozen=True)
+class Step:
     """`op` names an `Op`, whose operands are earlier steps; or it is `SLOT` or `CONSTANT`, with that as its operand."""
 
     op: str
@@ -47,6 +50,7 @@ class Step(NamedTuple):
     operands: tuple[Any, ...]
 
 
+@records.stored
 @dataclass(frozen=True)
 class Formulas:
     steps: tuple[Step, ...]

@@ -14,8 +14,8 @@ from tilebridge.core.ir.dtypes import DTYPES
 from tilebridge.core.options import Options
 from tilebridge.plugins import registry
 from tilebridge.plugins.templates import Template, TensorType
-from tilebridge.runtime import destinations, environment
-from tilebridge.runtime.arrays import describe
+from tilebridge.runtime import destinations, environment, pytorch
+from tilebridge.runtime.arrays import describe, is_array
 from tilebridge.runtime.captures import Captures, freeze
 from tilebridge.runtime.compiler import to_program
 from tilebridge.runtime.dispatch import tensor_key
@@ -24,7 +24,7 @@ from tilebridge.runtime.memo import remember
 from tilebridge.runtime.pass_configs import to_options
 
 
-class _Made(NamedTuple):
+class Made(NamedTuple):
     """A kernel, and what its function saw. `inputs` gives each input's position among the function's parameters."""
 
     kernel: JITKernel
@@ -45,62 +45,57 @@ class JITFunction:
         self.options = options
         # Asked now, while the scopes that postponed annotations refer to are still running.
         self.template: Template | None = registry.ask_frontends("tilebridge_template", function=function)
-        self._signature = inspect.signature(function)
-        self._made: dict[Hashable, _Made] = {}
-        self._families: dict[Hashable, list[_Made]] = {}
+        self.signature = inspect.signature(function)
+        self.handle = pytorch.handle(self)
+        self._made: dict[Hashable, Made] = {}
+        self._families: dict[Hashable, list[Made]] = {}
 
     def __repr__(self) -> str:
-        return f"<jit {self.function.__name__}{self._signature}>"
+        return f"<jit {self.function.__name__}{self.signature}>"
 
     @property
-    def _span(self) -> Span | None:
+    def span(self) -> Span | None:
         code = getattr(inspect.unwrap(self.function), "__code__", None)
         return code and Span(code.co_filename, code.co_firstlineno)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.template is None:
-            return self.compile(*args, **kwargs)
+        if pytorch.is_traced():
+            return pytorch.call_function(self.handle, args, kwargs)
         try:
-            key, values = self._read(*args, **kwargs)
+            key, values = self.read(*args, **kwargs)
             made = self._made[key]
         except Exception:  # A first call, arrays of another library than PyTorch, or a mistake.
             made = None
         if made is None or not made.captures.unchanged():
             made, values = self._find(args, kwargs)
-        return made.kernel(*[values[position] for position in made.inputs])
+        return made.kernel if self.template is None else made.kernel(*[values[position] for position in made.inputs])
 
     def with_target(self, target: str | None) -> JITFunction:
         """The same function, for another target."""
         other = copy.copy(self)
         other.target, other._made, other._families = target, {}, {}
-        vars(other).pop("_read", None)
+        other.handle = pytorch.handle(other)
+        vars(other).pop("read", None)
         return other
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Program:
         """The program for these arguments. A function that takes tensors also takes their named sizes instead."""
         if self.template is None:
-            self._bind(args, kwargs)
+            self.bind(args, kwargs)
             return with_outputs(to_program(self.function(*args, **kwargs)), self.out_idx)
-        parameters = self._signature.parameters
-        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-        sizes = {name: value for name, value in kwargs.items() if name not in parameters and not takes_any}
-        named = {name: value for name, value in kwargs.items() if name not in sizes}
-        arguments = self._bind(args, named, optional={*self.template.tensors, *self.template.scalars})
+        arguments = self.bind(args, kwargs, {*self.template.tensors, *self.template.scalars}, sizes=True)
+        sizes = {name: arguments.pop(name) for name in list(arguments) if name not in self.signature.parameters}
         return with_outputs(self.template.specialize(self._types(arguments, strict=False), sizes), self.out_idx)
 
     def compile(self, /, *args: Any, **kwargs: Any) -> JITKernel:
         """The kernel for these arguments, which are as for `trace`."""
-        target = destinations.requested(self.target)
-        if self.template is not None:
-            kernel = JITKernel(self.trace(*args, **kwargs), target, self.options)
-            return kernel.build() if target else kernel
-        key = (target, freeze(args), freeze(kwargs))
-        made = self._made.get(key)
-        if made is None or not made.captures.unchanged():
-            kernel = JITKernel(self.trace(*args, **kwargs), target, self.options)
-            captures = Captures(self.function, [*args, *kwargs.values()])
-            made = remember(self._made, key, _Made(kernel.build() if target else kernel, captures))
-        return made.kernel
+        if self.template is None:
+            return self(*args, **kwargs)  # type: ignore[no-any-return]
+        return self._kernel(self.trace(*args, **kwargs))
+
+    def _kernel(self, program: Program) -> JITKernel:
+        kernel = JITKernel(program, self.target, self.options)
+        return kernel.build() if kernel.target else kernel
 
     def par_compile(
         self, configs: Iterable[Mapping[str, Any] | Sequence[Any]], num_workers: int | None = None
@@ -116,15 +111,35 @@ class JITFunction:
     def get_kernel_source(self, /, *args: Any, **kwargs: Any) -> str:
         return self.compile(*args, **kwargs).get_kernel_source()
 
-    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any], optional: Iterable[str] = ()) -> dict[str, Any]:
+    def bind(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], optional: Iterable[str] = (), sizes: bool = False
+    ) -> dict[str, Any]:
+        """The arguments by name, in order. With `sizes`, the keywords that name no parameter come last."""
+        parameters = self.signature.parameters
+        sizes = sizes and bool(self.template) and not any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        others = {name: value for name, value in kwargs.items() if sizes and name not in parameters}
         try:
-            bound = self._signature.bind_partial(*args, **kwargs)
+            bound = self.signature.bind_partial(*args, **{name: kwargs[name] for name in kwargs if name not in others})
         except TypeError as error:
-            raise ArgumentError(f"{self.function.__name__}: {error}", self._span) from None
+            raise ArgumentError(f"{self.function.__name__}: {error}", self.span) from None
         bound.apply_defaults()
-        if missing := [name for name in self._signature.parameters if name not in {*bound.arguments, *optional}]:
-            raise ArgumentError(f"{self.function.__name__} is missing {', '.join(map(repr, missing))}", self._span)
-        return dict(bound.arguments)
+        if missing := [name for name in parameters if name not in {*bound.arguments, *optional}]:
+            raise ArgumentError(f"{self.function.__name__} is missing {', '.join(map(repr, missing))}", self.span)
+        return dict(bound.arguments) | others
+
+    def exact_key(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
+        """Tells apart calls with other constants, or with arrays of other types or places. Slower than `read`."""
+        given = {**dict(zip(self.signature.parameters, args, strict=False)), **kwargs}
+        scalars = self.template.scalars if self.template else ()
+        parts = [
+            describe(value)[2:] if is_array(value) else value for name, value in given.items() if name not in scalars
+        ]
+        return destinations.requested(self.target), tuple(given), freeze(parts), freeze(args[len(given) :])
+
+    def positions(self, kernel: JITKernel) -> tuple[int, ...]:
+        """Where each of the kernel's inputs is among the function's parameters."""
+        names = list(self.signature.parameters)
+        return tuple(names.index(param.name) for param in kernel.signature.inputs) if self.template else ()
 
     def _types(self, arguments: Mapping[str, Any], strict: bool) -> dict[str, Any]:
         """The arguments as a template takes them. Unless `strict`, it may be given type objects of its own."""
@@ -137,17 +152,19 @@ class JITFunction:
                 view = describe(value)
             except (TypeError, BufferError) as error:
                 if strict or isinstance(error, BufferError):
-                    raise ArgumentError(f"argument {name!r} cannot be a tensor: {error}", self._span) from None
+                    raise ArgumentError(f"argument {name!r} cannot be a tensor: {error}", self.span) from None
                 continue
             if view.dtype not in DTYPES:
-                raise ArgumentError(f"argument {name!r} has dtype {view.dtype}, which kernels do not have", self._span)
+                raise ArgumentError(f"argument {name!r} has dtype {view.dtype}, which kernels do not have", self.span)
             result[name] = TensorType(DTYPES[view.dtype], view.shape, view.strides)
         return result
 
-    def _find(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[_Made, list[Any]]:
+    def _find(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Made, list[Any]]:
         """Takes a kernel that accepts these tensors, or traces a new one."""
-        assert self.template
-        arguments = self._bind(args, kwargs)
+        arguments = self.bind(args, kwargs)
+        if self.template is None:
+            key, kernel = self.read(*args, **kwargs)[0], self._kernel(self.trace(*args, **kwargs))
+            return remember(self._made, key, Made(kernel, Captures(self.function, [*args, *kwargs.values()]))), []
         values, types = list(arguments.values()), self._types(arguments, strict=True)
         target = destinations.requested(self.target)
         family_key = (target, freeze([each.dtype if isinstance(each, TensorType) else each for each in types.values()]))
@@ -162,40 +179,43 @@ class JITFunction:
                 remember(self._families, family_key, [*family, made] if made.kernel.signature.sizes else family)
             remember(self._made, exact_key, made)
         try:
-            quick_key = self._read(*args, **kwargs)[0]
+            quick_key = self.read(*args, **kwargs)[0]
         except (AttributeError, TypeError):
             return made, values
         return remember(self._made, quick_key, made), values
 
-    def _specialize(self, types: Mapping[str, Any], target: str | None) -> _Made:
+    def _specialize(self, types: Mapping[str, Any], target: str | None) -> Made:
         assert self.template
         kernel = JITKernel(with_outputs(self.template.specialize(types, {}), self.out_idx), target, self.options)
-        positions = {name: position for position, name in enumerate(self._signature.parameters)}
-        inputs = tuple(positions[param.name] for param in kernel.signature.inputs)
         constants = [value for value in types.values() if not isinstance(value, TensorType)]
-        return _Made(kernel, Captures(self.function, constants), inputs)
+        return Made(kernel, Captures(self.function, constants), self.positions(kernel))
 
     @functools.cached_property
-    def _read(self) -> Callable[..., tuple[Hashable, Sequence[Any]]]:
-        """A generated function with the same parameters, which gives a key for PyTorch tensors, and the arguments."""
-        assert self.template
-        parameters = self._signature.parameters.values()
-        names = list(self._signature.parameters)
+    def read(self) -> Callable[..., tuple[Hashable, Sequence[Any]]]:
+        """A generated function with the same parameters, which gives a key for PyTorch tensors, and the arguments.
+
+        A constant that the call leaves out is `...` in both, whatever its default.
+        """
+        tensors, scalars = (self.template.tensors, self.template.scalars) if self.template else ((), ())
+        parameters = self.signature.parameters
         key = "".join(
             f"None if {name} is None else ({tensor_key(name)}), "
-            if name in self.template.tensors
-            else f"_tb_({name}), "
-            for name in names
-            if name not in self.template.scalars
+            if name in tensors
+            else f"{name} if {name} is ... or {name}.__class__ is _tb_int_ else _tb_({name}), "
+            for name in parameters
+            if name not in scalars
         )
         key += "" if self.target else "_tb_target_(), "
-        bare = inspect.Signature([each.replace(default=each.empty, annotation=each.empty) for each in parameters])
-        scope: dict[str, Any] = {"_tb_": freeze, "_tb_target_": environment.target}
-        exec(f"def read{bare}: return ({key}), ({''.join(f'{name}, ' for name in names)})", scope)
+        bare = inspect.Signature([p.replace(default=p.empty, annotation=p.empty) for p in parameters.values()])
+        scope: dict[str, Any] = {"_tb_": freeze, "_tb_int_": int, "_tb_target_": environment.target}
+        exec(f"def read{bare}: return ({key}), ({''.join(f'{name}, ' for name in parameters)})", scope)
         read = scope["read"]
-        optional = [each for each in parameters if each.default is not each.empty]
-        read.__defaults__ = tuple(each.default for each in optional if each.kind is not each.KEYWORD_ONLY)
-        read.__kwdefaults__ = {each.name: each.default for each in optional if each.kind is each.KEYWORD_ONLY}
+        defaults = [
+            (each, each.default if name in {*tensors, *scalars} and each.default is not each.empty else ...)
+            for name, each in parameters.items()
+        ]
+        read.__defaults__ = tuple(value for each, value in defaults if each.kind <= each.POSITIONAL_OR_KEYWORD)
+        read.__kwdefaults__ = {each.name: value for each, value in defaults if each.kind is each.KEYWORD_ONLY}
         return read  # type: ignore[no-any-return]
 
 

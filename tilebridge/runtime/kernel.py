@@ -3,60 +3,126 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import itertools
-import operator
 import os
+import sys
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilebridge.core.errors import ArgumentError, ProgramError
 from tilebridge.core.ir import Buffer, Guards, Note, Program
 from tilebridge.core.options import Options
 from tilebridge.plugins.devices import Device, Function
-from tilebridge.runtime import destinations
+from tilebridge.runtime import destinations, pytorch
+from tilebridge.runtime.arrays import torch_dtype
 from tilebridge.runtime.compiler import Compiler, to_program
 from tilebridge.runtime.destinations import Destination
 from tilebridge.runtime.dispatch import Dispatcher
 from tilebridge.runtime.pass_configs import to_options
 from tilebridge.runtime.signature import Signature
-from tilebridge.runtime.variants import SimulatedVariant, Variant
+from tilebridge.runtime.variants import Variant, make_variant
 
 if TYPE_CHECKING:
     from tilebridge.runtime.profiler import Profiler, TensorSupplyType
 
 
-class JITKernel:
-    """Call it with the program's inputs. It returns None, the one output, or a list of the outputs.
+class Param(NamedTuple):
+    """A parameter as TileLang's `supply_prog` sees it. A run-time extent is -1, and a scalar has no shape."""
 
-    The source, the assembly and the explanation are those of the variant chosen for the latest new kind of call. Before
-    any call they are those for aligned, disjoint tensors whose rows are multiples of 16 elements.
-    """
+    dtype: Any
+    shape: list[int]
 
-    def __init__(self, program: Program, target: str | None, options: Options) -> None:
-        self.program = program
-        self.target = destinations.requested(target)
-        self.options = options
-        self.signature = Signature(program)
-        self._compiler = Compiler(program, options)
-        self._variants: dict[tuple[Destination, Guards, Device | None], Variant] = {}
-        self._latest: Variant | None = None
-        self._dispatcher = Dispatcher(self.signature, self.target, self._variant)
-        self._call = self._dispatcher.call
+    def torch_dtype(self) -> Any:
+        return self.dtype
+
+
+class Kernel:
+    """Call it with the program's inputs. It returns None, the one output, or a list of the outputs."""
+
+    def __init__(self, signature: Signature, target: str | None) -> None:
+        self.signature = signature
+        self.target = target
+        self.handle = pytorch.handle(self)
+        self._dispatcher = Dispatcher(signature, target, self._variant)
+        # A class of its own makes the generated launcher the only frame of a call, and one that Dynamo can trace.
+        kind = type(self)
+        self.__class__ = type(kind.__name__, (kind,), {"__call__": self._dispatcher.generate()})
 
     if TYPE_CHECKING:
 
         def __call__(self, *arguments: object, **named: object) -> Any: ...
 
-    else:
-        # Python calls what this property returns, which saves a frame at each launch.
-        __call__ = property(operator.attrgetter("_call"))
-
     def __repr__(self) -> str:
-        return f"<JITKernel {self.signature} for {self.target or 'the device of its arguments'}>"
+        return f"<{type(self).__name__} {self.signature} for {self.target or 'the device of its arguments'}>"
 
     def _variant(self, destination: Destination, guards: Guards, device: Device | None) -> Variant:
-        kind = SimulatedVariant if destination.interpreter else Variant
-        new = kind(self._compiler, self.signature, destination, guards, device)
+        raise NotImplementedError
+
+    @property
+    def digest(self) -> str:
+        """Equal for kernels that compute the same in the same way."""
+        raise NotImplementedError
+
+    def variant_for(self, *arguments: object) -> Variant:
+        """The variant that a call with these inputs runs. Compiles nothing."""
+        return self._dispatcher.variant(arguments)
+
+    def accepts(self, *arguments: object) -> bool:
+        """Whether these inputs have the dtypes, shapes and strides that the kernel takes."""
+        try:
+            self.signature.match(*self._dispatcher.read(self.signature.arrange(arguments, {})))
+        except ArgumentError:
+            return False
+        return True
+
+    def as_torch_op(self, name: str | None = None) -> Any:
+        """The kernel as a `torch.library.custom_op` called `namespace::name`. It mutates the inputs that it writes."""
+        return pytorch.operator_of(self, name)
+
+
+class JITKernel(Kernel):
+    """A program that compiles a variant for each new kind of call.
+
+    The source, the assembly and the explanation are those of the variant chosen for the latest new kind of call. Before
+    any call they are those for aligned, disjoint tensors whose rows are multiples of 16 elements.
+    """
+
+    config: Mapping[str, Any] | None = None
+    """What `autotune` chose. It also sets the two latencies, in milliseconds."""
+    latency: float | None = None
+    ref_latency: float | None = None
+
+    def __init__(self, program: Program, target: str | None, options: Options) -> None:
+        self.program = program
+        self.options = options
+        self.compiler = Compiler(program, options)
+        self._variants: dict[tuple[Destination, Guards, Device | None], Variant] = {}
+        self._latest: Variant | None = None
+        super().__init__(Signature(program), destinations.requested(target))
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(repr((self.compiler.text, self.options, self.target)).encode()).hexdigest()
+
+    @property
+    def out_idx(self) -> list[int]:
+        return list(self.program.outputs)
+
+    @property
+    def params(self) -> list[Param]:
+        """The dtypes are PyTorch's if that is imported."""
+        shapes = [each.shape if isinstance(each, Buffer) else () for each in self.program.params]
+        return [
+            Param(
+                torch_dtype(param.dtype) if "torch" in sys.modules else param.dtype.numpy,
+                [extent.low if extent.low == extent.high else -1 for extent in shape],
+            )
+            for param, shape in zip(self.program.params, shapes, strict=True)
+        ]
+
+    def _variant(self, destination: Destination, guards: Guards, device: Device | None) -> Variant:
+        new = make_variant(self.compiler, self.signature, destination, guards, device)
         self._latest = self._variants.setdefault((destination, guards, device), new)
         return self._latest
 
@@ -70,16 +136,24 @@ class JITKernel:
         self.variant.resources()
         return self
 
-    def accepts(self, *arguments: object) -> bool:
-        """Whether these inputs have the dtypes, shapes and strides that the kernel takes."""
-        try:
-            self.signature.match(*self._dispatcher.read(self.signature.arrange(arguments, {})))
-        except ArgumentError:
-            return False
-        return True
+    @property
+    def guards_seen(self) -> list[Guards]:
+        """Those of the variants so far."""
+        return [guards for _, guards, _ in self._variants]
 
-    def get_kernel_source(self) -> str:
+    def export(self, path: str | os.PathLike[str], targets: str | Sequence[str] | None = None) -> None:
+        """Writes a file for `tilebridge.load`, with binaries for these targets, or else for the kernel's own."""
+        from tilebridge.runtime.exports import export
+
+        export(self, path, targets)
+
+    def get_kernel_source(self, kernel_only: bool = True) -> str:
         return self.variant.source
+
+    kernel_source = property(get_kernel_source)
+
+    def show_source(self, which: str = "kernel") -> None:
+        print(self.get_kernel_source())
 
     def get_assembly(self) -> str:
         return self.variant.artifact.binary.assembly

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import difflib
 import enum
 import shlex
@@ -108,18 +109,22 @@ def _flags(flags: Any) -> list[str]:
     return [word for flag in ([flags] if isinstance(flags, str) else flags or ()) for word in shlex.split(flag)]
 
 
-def to_options(pass_configs: Mapping[Any, object] | None, compile_flags: str | Sequence[str] | None) -> Options:
-    configs = {_key(name): value for name, value in (pass_configs or {}).items()}
+def to_options(
+    pass_configs: Mapping[Any, object] | None, compile_flags: str | Sequence[str] | None, base: Options | None = None
+) -> Options:
+    """What is not mentioned stays as in `base`."""
+    configs, base = {_key(name): value for name, value in (pass_configs or {}).items()}, base or Options()
     for key, value in configs.items():
         if value and key in _NOT_BUILT:
             raise UnsupportedError(f"the pass config {key.name} ({key.value!r}) is not supported", hint="Remove it.")
-    flags = [*_flags(configs.get(PassConfigKey.TL_DEVICE_COMPILE_FLAGS)), *_flags(compile_flags)]
+    flags = [*base.compile_flags, *_flags(configs.get(PassConfigKey.TL_DEVICE_COMPILE_FLAGS)), *_flags(compile_flags)]
     # Fast math is expressed in the emitted source, so that every backend gives it one meaning.
     others = tuple(flag for flag in flags if flag not in _FAST_MATH_FLAGS)
-    return Options(
-        fast_math=bool(configs.get(PassConfigKey.TL_ENABLE_FAST_MATH)) or len(others) < len(flags),
-        warp_specialize=not configs.get(PassConfigKey.TL_DISABLE_WARP_SPECIALIZED),
-        bulk_copies=not configs.get(PassConfigKey.TL_DISABLE_TMA_LOWER),
-        automatic_barriers=not configs.get(PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC),
+    return dataclasses.replace(
+        base,
+        fast_math=bool(configs.get(PassConfigKey.TL_ENABLE_FAST_MATH, base.fast_math)) or len(others) < len(flags),
+        warp_specialize=not configs.get(PassConfigKey.TL_DISABLE_WARP_SPECIALIZED, not base.warp_specialize),
+        bulk_copies=not configs.get(PassConfigKey.TL_DISABLE_TMA_LOWER, not base.bulk_copies),
+        automatic_barriers=not configs.get(PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC, not base.automatic_barriers),
         compile_flags=others,
     )

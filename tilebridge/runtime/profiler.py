@@ -18,6 +18,7 @@ from tilebridge.core.ir.ops import Array
 from tilebridge.plugins import registry
 from tilebridge.plugins.devices import HOST, Device, Timer
 from tilebridge.runtime import arrays, destinations
+from tilebridge.runtime.comparison import Tolerance, as_list
 
 if TYPE_CHECKING:
     from tilebridge.runtime.kernel import JITKernel
@@ -60,7 +61,7 @@ def measure(
     return [timer.seconds(*pair) for pair in marks]
 
 
-def _current_device(target: str | None) -> Device:
+def current_device(target: str | None) -> Device:
     device = destinations.select(target, None)[1]
     torch = sys.modules.get("torch")
     if device.place != HOST and torch and arrays.torch_device(device.place) is not None:
@@ -86,7 +87,7 @@ def do_bench(
     summaries: dict[str, Any] = {"mean": statistics.mean, "median": statistics.median, "min": min, "max": max}
     if return_mode not in summaries:
         raise ArgumentError(f"return_mode is {return_mode!r}", hint=f"It is one of {', '.join(summaries)}.")
-    device = _current_device(target)
+    device = current_device(target)
     fn()
     each = max(1e3 * min(measure(fn, device, 2)), 0.02)
     measure(fn, device, _n_warmup or int(warmup / each))
@@ -118,12 +119,6 @@ def _supply(kind: TensorSupplyType, dtype: DType, count: int, random: np.random.
     return (2 * random.random(count, np.float32) - 1).astype(dtype.numpy)
 
 
-def _on_host(value: Any) -> Array:
-    if arrays.is_torch(value):
-        return np.asarray(value.detach().cpu().double())
-    return np.asarray(value.numpy() if isinstance(value, arrays.DeviceArray) else value).astype(np.float64)
-
-
 class Profiler:
     """Makes inputs for a kernel, as PyTorch tensors if that is imported, and checks or times the kernel on them."""
 
@@ -133,7 +128,7 @@ class Profiler:
 
     def inputs(self, sizes: Mapping[str, int] | None = None) -> list[Any]:
         """`sizes` gives the run-time sizes and scalars by name."""
-        signature, device = self.kernel.signature, _current_device(self.kernel.target)
+        signature, device = self.kernel.signature, current_device(self.kernel.target)
         needed = {size.slot: size.name for size in signature.sizes}
         needed |= {param.slot: param.name for param in signature.inputs if not param.extents}
         if missing := [name for name in needed.values() if name not in (sizes or {})]:
@@ -157,7 +152,7 @@ class Profiler:
         run = _supply(self.supply, dtype, arrays.footprint(shape, strides), random)
         if (where := arrays.torch_device(device.place)) is not None:
             torch = sys.modules["torch"]
-            tensor = torch.from_numpy(run.view(np.uint8)).to(where).view(getattr(torch, dtype.name))
+            tensor = torch.from_numpy(run.view(np.uint8)).to(where).view(arrays.torch_dtype(dtype))
             return tensor.as_strided(shape, strides)
         if device.place == HOST:
             return arrays.strided(run, shape, strides)
@@ -175,21 +170,46 @@ class Profiler:
     ) -> None:
         """Raises AssertionError if more than the given share of any output differs from the reference's."""
         inputs = self.inputs() if input_tensors is None else input_tensors
-        results = [reference_program(*inputs), self.kernel(*inputs)]
-        expected, actual = ([*each] if isinstance(each, list | tuple) else [each] for each in results)
-        outputs = self.kernel.signature.outputs
+        expected, actual = as_list(reference_program(*inputs)), as_list(self.kernel(*inputs))
+        outputs, tolerance = self.kernel.signature.outputs, Tolerance(rtol, atol, max_mismatched_ratio)
         if not outputs or len(expected) != len(outputs):
             raise AssertionError(f"the kernel returns {len(outputs)} outputs, and the reference {len(expected)}")
-        for param, ours, theirs in zip(outputs, map(_on_host, actual), map(_on_host, expected), strict=True):
-            if ours.shape != theirs.shape:
-                raise AssertionError(f"{param.name} has shape {ours.shape}, and the reference's {theirs.shape}")
-            wrong = ~np.isclose(ours, theirs, rtol, atol, equal_nan=True)
-            if wrong.sum() > max_mismatched_ratio * wrong.size:
-                first = tuple(np.argwhere(wrong)[0].tolist())
-                raise AssertionError(
-                    f"{wrong.sum()} of {wrong.size} elements of {param.name} differ; "
-                    f"at {first} it has {ours[first]}, and the reference {theirs[first]}"
-                )
+        for param, ours, theirs in zip(outputs, actual, expected, strict=True):
+            if theirs is not None and (problem := tolerance.mismatch(param.name, ours, theirs)):
+                raise AssertionError(problem)
+
+    def manual_assert_close(
+        self,
+        reference_program: Callable[..., Any],
+        input_tensors: Sequence[Any] | None = None,
+        *,
+        manual_check_prog: Callable[[list[Any], list[Any]], object],
+    ) -> None:
+        """Hands the kernel's outputs and the reference's to a check of the caller's."""
+        inputs = self.inputs() if input_tensors is None else input_tensors
+        expected = as_list(reference_program(*inputs))
+        manual_check_prog(as_list(self.kernel(*inputs)), expected)
+
+    def assert_consistent(self, repeat: int = 10) -> None:
+        """Raises AssertionError if runs on the same inputs differ."""
+        inputs = self.inputs()
+        first = self.kernel(*inputs)
+        for _ in range(repeat):
+            self.assert_allclose(lambda *_: first, inputs, atol=1e-8, rtol=1e-5, max_mismatched_ratio=0)
+
+    def run_once(self, func: Callable[..., Any] | None = None) -> Any:
+        return (func or self.kernel)(*self.inputs())
+
+    def __call__(self, *arguments: object) -> Any:
+        return self.kernel(*arguments)
+
+    # TileLang's examples use these two.
+    def _get_inputs(self, *, dynamic_symbolic_constraints: Any = None) -> list[Any]:
+        return self.inputs(dynamic_symbolic_constraints)
+
+    @property
+    def func(self) -> JITKernel:
+        return self.kernel
 
     def do_bench(
         self,

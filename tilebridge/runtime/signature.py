@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from tilebridge.core.effects import Mode, accesses
 from tilebridge.core.errors import ArgumentError, ProgramError, Span
 from tilebridge.core.ir import Buffer, DType, Expr, Op, Program, SizeFacts, Sum, Var, is_op
 from tilebridge.core.ir.program import LARGEST_SIZE
+from tilebridge.runtime import records
 from tilebridge.runtime.arrays import View, dense_strides, describe
 from tilebridge.runtime.formulas import Formulas
 
@@ -29,6 +30,7 @@ def slots_of(program: Program) -> dict[Buffer | Var, int]:
     return {holder: slot for slot, holder in enumerate(holders)}
 
 
+@records.stored
 @dataclass(frozen=True, eq=False)
 class Parameter:
     """A parameter or a scratch buffer. `extents` is None for a scalar, and else gives the shape and the strides."""
@@ -70,6 +72,7 @@ class Parameter:
         return number
 
 
+@records.stored
 @dataclass(frozen=True)
 class Size:
     name: str
@@ -87,52 +90,78 @@ class Size:
         return SizeFacts(min(value, 1), _INT32_MAX if value <= _INT32_MAX else LARGEST_SIZE, divisor)
 
 
-class _Source(NamedTuple):
-    """An extent of an input that is linear in one size, given the sizes `known`."""
+@records.stored
+@dataclass(frozen=True)
+class Origin:
+    """An extent of an input that is linear in one size, given the sizes `known`. All but `position` are slots."""
 
     size: int
-    tensor: Parameter
+    tensor: int
     position: int
     known: frozenset[int]
 
 
-class Signature:
-    def __init__(self, program: Program) -> None:
-        self.name = program.name
-        self.span = program.span
-        slots = slots_of(program)
+@records.stored
+@dataclass(frozen=True)
+class Interface:
+    """All that a call needs of a program, with no IR. The integers are slots."""
+
+    name: str
+    span: Span | None
+    slot_count: int
+    parameters: tuple[Parameter, ...]
+    scratch: tuple[Parameter, ...]
+    outputs: tuple[int, ...]
+    sizes: tuple[Size, ...]
+    origins: tuple[Origin, ...]
+    shaping: frozenset[int]
+    """What some buffer's shape depends on."""
+    innermost: frozenset[int]
+    """What some tensor's last stride depends on."""
+
+    @staticmethod
+    def of(program: Program) -> Interface:
+        slots, span, tensors = slots_of(program), program.span, program.tensors
         body = [stmt for kernel in program.kernels for stmt in kernel.body]
         written = {access.buffer.storage for access in accesses(body) if access.mode is not Mode.READ}
-        self.slot_count = len(slots) + 1
-        self.parameters = [_parameter(param, slots, written, program.span) for param in program.params]
-        self.scratch = [_parameter(buffer, slots, written, program.span) for buffer in program.scratch]
-        self.outputs = [self.parameters[position] for position in program.outputs]
-        self.inputs = [param for param in self.parameters if param.slot not in program.outputs]
-        self.tensors = [param for param in self.parameters if param.extents]
-        self.allocated = [*dict.fromkeys(self.outputs), *self.scratch]
-        shapes = {var for tensor in program.tensors for extent in tensor.shape for var in extent.free}
-        rows = [extent for tensor in program.tensors for extent in (*tensor.shape[-1:], *tensor.strides)]
-        aligning = {var for extent in rows for var in extent.free}
-        self.sizes = [
-            Size(var.name, slots[var], min(var.high, LARGEST_SIZE), var in aligning, var not in shapes)
+        parameters = tuple(_parameter(param, slots, written, span) for param in program.params)
+        scratch = tuple(_parameter(buffer, slots, written, span) for buffer in program.scratch)
+
+        def used(extents: Iterable[Expr]) -> frozenset[int]:
+            return frozenset(slots[var] for extent in extents for var in extent.free)
+
+        shapes = used(extent for tensor in tensors for extent in tensor.shape)
+        rows = used(extent for tensor in tensors for extent in (*tensor.shape[-1:], *tensor.strides))
+        sizes = tuple(
+            Size(var.name, slots[var], min(var.high, LARGEST_SIZE), slots[var] in rows, slots[var] not in shapes)
             for var in program.sizes
-        ]
-        extents = [extent for buffer in (*program.tensors, *program.scratch) for extent in _extents(buffer)]
-        shaping = {slots[var] for extent in extents for var in extent.free}
-        self.shaping = [param for param in self.inputs if param.slot in shaping]
-        """The scalars that some buffer's shape depends on."""
-        self._sources = [
-            _Source(slots[var], param, position, frozenset(slots[other] for other in extent.free - {var}))
-            for param in self.inputs
-            if isinstance(buffer := program.params[param.slot], Buffer)
-            for position, extent in enumerate(_extents(buffer))
+        )
+        origins = [
+            Origin(slots[var], slots[tensor], position, used([extent]) - {slots[var]})
+            for tensor in tensors
+            if slots[tensor] not in program.outputs
+            for position, extent in enumerate(_extents(tensor))
             for var in sorted(extent.free, key=slots.__getitem__)
             if _is_linear(extent, var)
         ]
-        self._sources.sort(key=lambda source: source.position >= source.tensor.rank)
-        self._innermost = {
-            slots[var] for tensor in program.tensors for step in tensor.strides[-1:] for var in step.free
-        }
+        origins.sort(key=lambda origin: origin.position >= parameters[origin.tensor].rank)
+        shaping = used(extent for buffer in (*tensors, *program.scratch) for extent in _extents(buffer))
+        innermost = used(step for tensor in tensors for step in tensor.strides[-1:])
+        facts = sizes, tuple(origins), shaping, innermost
+        return Interface(program.name, span, len(slots) + 1, parameters, scratch, program.outputs, *facts)
+
+
+class Signature:
+    def __init__(self, source: Program | Interface) -> None:
+        interface = self.interface = source if isinstance(source, Interface) else Interface.of(source)
+        self.name, self.span, self.slot_count = interface.name, interface.span, interface.slot_count
+        self.parameters, self.scratch, self.sizes = interface.parameters, interface.scratch, interface.sizes
+        self.outputs = [self.parameters[position] for position in interface.outputs]
+        self.inputs = [param for param in self.parameters if param.slot not in interface.outputs]
+        self.tensors = [param for param in self.parameters if param.extents]
+        self.allocated = [*dict.fromkeys(self.outputs), *self.scratch]
+        self.shaping = [param for param in self.inputs if param.slot in interface.shaping]
+        """The scalars that some buffer's shape depends on."""
 
     def __str__(self) -> str:
         return f"{self.name}({', '.join(param.name for param in self.inputs)})"
@@ -171,22 +200,21 @@ class Signature:
         """Reads each size from the first extent that fixes it, and says which that was."""
         names = {size.slot: size.name for size in self.sizes}
         origins = [f"{names[slot]} = {slots[slot]}" for slot in sorted(known & names.keys())]
-        unfixed = set()
+        unfixed: set[Origin] = set()
         while True:
-            source = next(
-                (s for s in self._sources if s.size not in known and s.known <= known and s not in unfixed), None
-            )
+            open_ = (each for each in self.interface.origins if each.size not in known and each not in unfixed)
+            source = next((each for each in open_ if each.known <= known), None)
             if source is None:
                 break
-            view, rank = views[source.tensor.slot], source.tensor.rank
-            value = _invert(source, (*view.shape, *view.strides)[source.position], slots)
+            tensor, view = self.parameters[source.tensor], views[source.tensor]
+            value, rank = _invert(source, tensor, (*view.shape, *view.strides)[source.position], slots), tensor.rank
             if value is None or (source.position >= rank and not _matters(view, source.position - rank)):
                 unfixed.add(source)
                 continue
             slots[source.size] = value
             known.add(source.size)
             kind = f"axis {source.position}" if source.position < rank else f"stride {source.position - rank}"
-            origins.append(f"{names[source.size]} = {value} from {kind} of {source.tensor.name}")
+            origins.append(f"{names[source.size]} = {value} from {kind} of {tensor.name}")
         for size in self.sizes:
             if size.slot not in known:
                 if not any(source.size == size.slot and size.is_stride for source in unfixed):
@@ -197,7 +225,7 @@ class Signature:
 
     def likely(self, size: Size) -> int:
         """A value with the facts that most calls have."""
-        return 1 if size.is_stride and size.slot in self._innermost else _LARGEST_DIVISOR
+        return 1 if size.is_stride and size.slot in self.interface.innermost else _LARGEST_DIVISOR
 
     @functools.cached_property
     def likely_facts(self) -> tuple[SizeFacts, ...]:
@@ -226,13 +254,13 @@ def _is_linear(extent: Expr, var: Var) -> bool:
     return extent is var
 
 
-def _invert(source: _Source, actual: int, slots: list[Any]) -> int | None:
+def _invert(source: Origin, tensor: Parameter, actual: int, slots: list[Any]) -> int | None:
     """The size that gives this extent, rounded down. None if the extent does not vary with it."""
-    assert source.tensor.extents
+    assert tensor.extents
     samples = []
     for value in (1, 0):
         slots[source.size] = value
-        samples.append(source.tensor.extents.function(slots)[source.position])
+        samples.append(tensor.extents.function(slots)[source.position])
     slope = samples[0] - samples[1]
     return (actual - samples[1]) // slope if slope else None
 

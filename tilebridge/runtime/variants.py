@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tilebridge.core.errors import ResourceError, Span
 from tilebridge.core.ir import Buffer, Guards, Note
@@ -15,8 +15,11 @@ from tilebridge.plugins.devices import Device, Function, Launch, Launcher, Tenso
 from tilebridge.runtime.arrays import footprint, host_run
 from tilebridge.runtime.artifacts import Artifact
 from tilebridge.runtime.compiler import Compiler, required
-from tilebridge.runtime.destinations import Destination
+from tilebridge.runtime.destinations import SIMULATED, Destination, resolve
 from tilebridge.runtime.signature import Signature, slots_of
+
+if TYPE_CHECKING:
+    from tilebridge.runtime.transport import Job
 
 _loaded: weakref.WeakKeyDictionary[Artifact, dict[Device, Sequence[Launcher]]] = weakref.WeakKeyDictionary()
 
@@ -25,22 +28,42 @@ class Variant:
     """Runs a binary. Each step is taken when it is first needed."""
 
     def __init__(
-        self, compiler: Compiler, signature: Signature, destination: Destination, guards: Guards, device: Device | None
+        self,
+        compiler: Compiler | None,
+        signature: Signature,
+        destination: Destination,
+        guards: Guards,
+        device: Device | None,
     ) -> None:
-        self.compiler = compiler
+        """With no compiler, it must `adopt` an artifact."""
+        self._compiler = compiler
         self.signature = signature
         self.destination = destination
         self.target = destination.target
         self.guards = guards
         self.device = device
+        self.hardware = device.target if device else self.target
+
+    @property
+    def compiler(self) -> Compiler:
+        assert self._compiler
+        return self._compiler
 
     @property
     def artifact(self) -> Artifact:
         # Not a cached_property, which before Python 3.12 lets only one thread compile at a time.
         if "_artifact" not in vars(self):
-            hardware = self.device.target if self.device else self.target
-            self._artifact = self.compiler.build(self.target, self.guards, hardware)
+            self._artifact = self.compiler.build(self.target, self.guards, self.hardware)
         return self._artifact
+
+    def job(self) -> Job:
+        """The work behind `artifact`, for an executor. `adopt` takes its result."""
+        from tilebridge.runtime.transport import Job, Parcel
+
+        return Job(Parcel(self.compiler.program), self.compiler.options, self.target, self.guards, self.hardware)
+
+    def adopt(self, artifact: Artifact) -> None:
+        self._artifact = artifact
 
     @property
     def source(self) -> str:
@@ -87,13 +110,16 @@ class Variant:
 class SimulatedVariant(Variant):
     """Runs the lowered kernels on the host. It needs no device compiler unless asked for its `artifact`."""
 
+    reasons: tuple[Note, ...] = ()
+    """Why it stands in for the target that was asked for."""
+
     @property
     def source(self) -> str:
         return self.compiler.source(self.target, self.guards)
 
     @property
     def notes(self) -> Sequence[Note]:
-        return self.compiler.lower(self.target, self.guards).notes
+        return (*self.reasons, *self.compiler.lower(self.target, self.guards).notes)
 
     def resources(self) -> list[tuple[str, int, int, Function | None]]:
         kernels = self.compiler.lower(self.target, self.guards).kernels
@@ -108,6 +134,20 @@ class SimulatedVariant(Variant):
             if isinstance(holder, Buffer):
                 values[holder] = host_run(slots[param.slot], footprint(*param.layout(slots)), param.dtype)
         return lambda _: interpreter(self.target, lowered, values)
+
+
+def make_variant(
+    compiler: Compiler, signature: Signature, destination: Destination, guards: Guards, device: Device | None
+) -> Variant:
+    """A program that a host target cannot run natively goes to the simulator."""
+    if destination.interpreter:
+        return SimulatedVariant(compiler, signature, destination, guards, device)
+    obstacle = registry.hook.tilebridge_obstacle(target=destination.target, program=compiler.program)
+    if obstacle is None:
+        return Variant(compiler, signature, destination, guards, device)
+    variant = SimulatedVariant(compiler, signature, resolve(SIMULATED), guards, device)
+    variant.reasons = (obstacle,)
+    return variant
 
 
 def _in_order(launches: Sequence[Launch], stream: int) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilebridge.backends.cuda import bindings
-from tilebridge.core.errors import InternalError, TargetError, UnsupportedError
+from tilebridge.core.errors import InternalError, ResourceError, TargetError, UnsupportedError
 from tilebridge.core.options import Options
 from tilebridge.core.target import Target
 from tilebridge.plugins.devices import Binary, Function
@@ -44,9 +44,31 @@ def compile_source(target: Target, source: str, symbols: Sequence[str], options:
             message = f"{toolchain()} could not compile the generated source for {target.arch}:\n{_head(log)}"
             raise InternalError(message, hint="This is a fault of the compiler. Please report it, with the kernel.")
         functions = tuple(_report(symbol, log) for symbol in symbols)
-        return Binary(_output(program, "CUBIN"), functions, _text(_output(program, "PTX")))
+        binary = Binary(_output(program, "CUBIN"), functions, _text(_output(program, "PTX")))
+        for function in functions:
+            check_register_pool(target, function, binary.assembly)
+        return binary
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def check_register_pool(target: Target, function: Function, ptx: str) -> None:
+    """`setmaxnreg.inc` waits for ever if the block starts with fewer registers than its split was planned for.
+
+    Splits are planned for all that the launch bounds allow, which is what ptxas gives a kernel that uses setmaxnreg.
+    """
+    code = ptx.partition(f".entry {function.symbol}(")[2].partition(".entry ")[0]
+    if "setmaxnreg.inc" not in code or any("setmaxnreg" in remark for remark in function.remarks):
+        return
+    threads, blocks = (re.search(rf"\.{name}\s+(\d+)", code) for name in ("maxntid", "minnctapersm"))
+    resident = int(threads[1]) * int(blocks[1] if blocks else 1) if threads else 1
+    planned = min(target.registers_per_unit // resident, target.registers_per_thread) // 8 * 8
+    if function.registers is None or -(-function.registers // 8) * 8 < planned:
+        raise ResourceError(
+            f"{function.symbol} would hang: its warps share out {planned} registers a thread, "
+            f"but {toolchain()} gave it {function.registers}",
+            hint="Remove any register limit from `compile_flags`, or set TL_DISABLE_WARP_SPECIALIZED.",
+        )
 
 
 def _check(status: Any) -> None:

@@ -11,7 +11,10 @@ from types import CodeType, FrameType
 
 from tilebridge.core.errors import ProgramError, Span, TileError, UnsupportedError
 
-_OURS = ("tilebridge.frontends.tile.", "tilebridge.language", "tilebridge.layout", "tilebridge.core.", "contextlib")
+_OURS = (
+    *(f"tilebridge.{name}" for name in ("frontends.tile.", "language", "layout", "core.", "compat.")),
+    "contextlib",
+)
 
 
 def _is_ours(frame: FrameType) -> bool:

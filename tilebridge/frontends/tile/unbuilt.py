@@ -19,7 +19,7 @@ _WAYS_OUT = {
     r"Persistent\w*": "Launch one block for each tile. The compiler makes blocks persistent where that is legal.",
     r"sync_grid": "End the kernel there, and go on in a second T.Kernel.",
     r"If|Then|Else|While": "Use Python's own `if` and `while`.",
-    r"(any|all)_(sync|of)|ballot\w*|activemask|match_\w+_sync|syncthreads_\w+": "Use T.warp_reduce_bitor and its like.",
+    r"activemask": "Use T.ballot_sync with the mask of the lanes that take part.",
     r"rng_\w+": "Pass the random numbers in a tensor.",
     r"(ld|st)[gs]\d+|__ldg": "Index the buffer in a T.vectorized loop, or use T.copy.",
     r"(c2d_)?im2col|transpose|dp4a|annotate_safe_value": "Write it element by element in a T.Parallel loop.",

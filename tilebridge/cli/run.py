@@ -1,0 +1,28 @@
+"""Runs a script as Python would, with TileLang's imports leading to us."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import runpy
+import sys
+from collections.abc import Sequence
+
+from tilebridge.compat.imports import replace_tilelang
+from tilebridge.core.errors import ArgumentError
+from tilebridge.runtime import destinations, environment
+
+
+def run_script(script: str, arguments: Sequence[str], is_module: bool, target: str | None) -> None:
+    if target:
+        destinations.resolve(target)
+        environment.set_target(target)
+    sys.argv = [script, *arguments]
+    sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(script)))
+    if not (importlib.util.find_spec(script.partition(".")[0]) if is_module else os.path.exists(script)):
+        raise ArgumentError(f"there is no {'module' if is_module else 'file'} {script}")
+    replace_tilelang()
+    if is_module:
+        runpy.run_module(script, run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(os.path.abspath(script), run_name="__main__")

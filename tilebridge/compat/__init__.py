@@ -1,0 +1,1 @@
+"""What TileLang's programs import beside the language and the runtime."""

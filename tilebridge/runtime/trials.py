@@ -1,0 +1,270 @@
+"""The search for the fastest of several kernels: compile them all, then check and time each on the same inputs.
+
+Timing starts when compiling has ended, since compiling threads would delay the launches between the timer's marks.
+An executor only compiles, unless its workers have devices of their own. It says so with an attribute `exclusive`, a
+picklable function that takes a `Device` and gives a context in which no other job runs on it.
+"""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import functools
+import math
+import statistics
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from tilebridge.core.errors import ArgumentError, TargetError, TileError
+from tilebridge.core.options import Options
+from tilebridge.plugins.devices import Device
+from tilebridge.runtime import arrays
+from tilebridge.runtime.artifacts import Artifact
+from tilebridge.runtime.comparison import Tolerance, as_list
+from tilebridge.runtime.kernel import JITKernel
+from tilebridge.runtime.profiler import TensorSupplyType, measure
+from tilebridge.runtime.transport import Parcel
+from tilebridge.runtime.variants import SimulatedVariant
+
+_FIRST_RUNS = 3
+_MOST_RUNS = 1000
+_MOST_OPINIONS = 4
+_SAMPLES = 1 << 14
+_Work: TypeAlias = tuple[Callable[[], Any], Callable[[Any], None]]
+"""A job for the executor, and what to do with its result."""
+
+
+class TuningError(TileError):
+    """No candidate compiled, ran and gave the right result."""
+
+
+class TuningWarning(UserWarning):
+    """Candidates gave different results, and there was no reference to say which is right."""
+
+
+@dataclass(frozen=True)
+class Rules:
+    """Times are in milliseconds."""
+
+    warmup: float = 25
+    rep: float = 100
+    reference: Callable[..., Any] | None = None
+    check: Callable[[Any, Any], object] | None = None
+    skip_check: bool = False
+    tolerance: Tolerance = field(default_factory=Tolerance)
+    early_stop_factor: float = 1.5
+    executor: concurrent.futures.Executor | None = None
+    supply_type: TensorSupplyType = TensorSupplyType.Auto
+
+    @property
+    def is_remote(self) -> bool:
+        return hasattr(self.executor, "exclusive")
+
+
+@dataclass(eq=False)
+class Trial:
+    """One candidate. It ends with a latency in milliseconds, or with the error that put it out."""
+
+    config: Mapping[str, Any]
+    kernel: JITKernel | None = None
+    latency: float = math.inf
+    error: BaseException | None = None
+    stopped_early: bool = False
+
+
+@contextlib.contextmanager
+def _progress(name: str, total: int) -> Iterator[Callable[[str], None]]:
+    """Gives a function that reports one finished step. Only a terminal or a notebook shows the bar."""
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    hidden = not (console.is_terminal or console.is_jupyter)
+    with Progress(*columns, console=console, transient=True, auto_refresh=False, disable=hidden) as bar:
+        task = bar.add_task(f"Tuning {name}", total=total)
+        yield lambda text: bar.update(task, advance=1, description=f"Tuning {name}: {text}", refresh=True)
+
+
+@contextlib.contextmanager
+def _judging(trial: Trial) -> Iterator[None]:
+    """Puts a candidate out if it raises. A missing or faulted device ends the whole search."""
+    try:
+        yield
+    except TargetError:
+        raise
+    except Exception as error:
+        trial.error, trial.kernel = error, None
+
+
+class Search:
+    def __init__(self, rules: Rules, supply: Callable[[JITKernel], list[Any] | None]) -> None:
+        """`supply` gives a candidate's inputs, or None for random ones."""
+        self.rules, self.supply = rules, supply
+        self.inputs: list[Any] | None = None
+        self.expected: list[Any] | None = None
+        self.reference_latency: float | None = None
+        self.opinions: list[tuple[list[Any], list[Trial]]] = []
+        """With no reference: each distinct result, and the candidates that gave it."""
+
+    def run(
+        self, name: str, configs: Sequence[Mapping[str, Any]], make: Callable[[Mapping[str, Any]], JITKernel]
+    ) -> tuple[Trial, list[Trial]]:
+        """The winner, and all."""
+        trials, is_remote = [Trial(config) for config in configs], self.rules.is_remote
+        with _progress(name, len(trials) * (1 if is_remote else 2)) as advance:
+            self._farm_out(trials, make, self._remote_job if is_remote else self._compile_job, advance)
+            for trial in () if is_remote else trials:
+                with _judging(trial):
+                    if trial.kernel:
+                        self.attempt(trial, trial.kernel, min(each.latency for each in trials))
+                advance(f"best {min(each.latency for each in trials):.4f} ms")
+        self._vote(trials)
+        best = min(trials, key=lambda trial: trial.latency)
+        if best.error:
+            reasons = "".join(f"\n  {dict(t.config)}: {str(t.error).partition(chr(10))[0]}" for t in trials[:8])
+            message = f"none of the {len(trials)} configurations of {name} works:{reasons}"
+            raise TuningError(message, getattr(best.error, "span", None)) from best.error
+        return best, trials
+
+    def inputs_of(self, kernel: JITKernel) -> list[Any]:
+        """The same for every candidate, unless a configuration changes their shapes."""
+        if self.inputs is None or not kernel.accepts(*self.inputs):
+            given = self.supply(kernel)
+            self.inputs = kernel.get_profiler(self.rules.supply_type).inputs() if given is None else given
+            self.expected, self.opinions = None, []
+        return self.inputs
+
+    def _compile_job(self, trial: Trial, kernel: JITKernel) -> _Work | None:
+        variant = kernel.variant_for(*self.inputs_of(kernel))
+        if isinstance(variant, SimulatedVariant):
+            return None
+        return variant.job(), lambda data: variant.adopt(Artifact.decode(data))
+
+    def _remote_job(self, trial: Trial, kernel: JITKernel) -> _Work:
+        def finish(outcome: tuple[float, float | None, list[Any] | None]) -> None:
+            trial.latency, self.reference_latency, samples = outcome
+            if samples is not None:
+                self._add_opinion(trial, samples)
+
+        rules, exclusive = dataclasses.replace(self.rules, executor=None), self.rules.executor.exclusive  # type: ignore[union-attr]
+        settings = kernel.target, kernel.options, rules, self.supply(kernel), exclusive
+        return functools.partial(_attempt_remotely, Parcel(kernel.program), *settings), finish
+
+    def _farm_out(
+        self,
+        trials: Sequence[Trial],
+        make: Callable[[Mapping[str, Any]], JITKernel],
+        plan: Callable[[Trial, JITKernel], _Work | None],
+        advance: Callable[[str], None],
+    ) -> None:
+        waiting: dict[concurrent.futures.Future[Any], tuple[Trial, Callable[[Any], None]]] = {}
+        pool = self.rules.executor or concurrent.futures.ThreadPoolExecutor()
+        try:
+            for trial in trials:
+                with _judging(trial):
+                    trial.kernel = make(trial.config)
+                    if work := plan(trial, trial.kernel):
+                        waiting[pool.submit(work[0])] = trial, work[1]
+                        continue
+                advance("compiling")
+            for future in concurrent.futures.as_completed(waiting):
+                trial, finish = waiting[future]
+                with _judging(trial):
+                    finish(future.result())
+                advance("compiling")
+        finally:
+            for future in waiting:
+                future.cancel()
+            if pool is not self.rules.executor:
+                pool.shutdown(wait=False)
+
+    def attempt(self, trial: Trial, kernel: JITKernel, best: float) -> None:
+        """Checks and times a candidate."""
+        rules, inputs = self.rules, self.inputs_of(kernel)
+        device = kernel.variant_for(*inputs).device
+        assert device
+        torch = sys.modules.get("torch")
+        if torch and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise TargetError("cannot tune while a CUDA graph is captured", hint="Call it once before the capture.")
+        written = [value for param, value in zip(kernel.signature.inputs, inputs, strict=True) if param.written]
+        with arrays.preserved(written) as restore:
+            if not rules.skip_check:
+                self._check(trial, kernel, inputs, written, restore)
+            if rules.reference and self.reference_latency is None:
+                runs = measure(functools.partial(rules.reference, *inputs), device, _FIRST_RUNS, restore)
+                self.reference_latency = 1e3 * min(runs)
+            launch = functools.partial(kernel, *inputs)
+            first = 1e3 * min(measure(launch, device, _FIRST_RUNS, restore))
+            if first > rules.early_stop_factor * best:
+                trial.latency, trial.stopped_early = first, True
+                return
+            # Each run also pays for flushing the cache, about 0.1 ms.
+            warmup, count = (min(int(time / (first + 0.1)), _MOST_RUNS) for time in (rules.warmup, rules.rep))
+            times = measure(launch, device, warmup + count, restore)[warmup:]
+            trial.latency = 1e3 * statistics.median(times) if times else first
+
+    def _check(
+        self, trial: Trial, kernel: JITKernel, inputs: list[Any], written: list[Any], restore: Callable[[], None]
+    ) -> None:
+        """The results are the outputs. A kernel that has none is judged by the inputs that it writes."""
+        rules = self.rules
+        if rules.reference and self.expected is None:
+            self.expected = list(map(arrays.snapshot, as_list(rules.reference(*inputs)) or written))
+            restore()
+        results = as_list(kernel(*inputs)) or written
+        if self.expected is None:
+            self._add_opinion(trial, results)
+        elif rules.check:
+            rules.check(results, self.expected)
+        elif problem := self._mismatch(results, self.expected):
+            raise ArgumentError(f"its result is wrong: {problem}")
+
+    def _add_opinion(self, trial: Trial, results: Sequence[Any]) -> None:
+        same = next((group for seen, group in self.opinions if not self._mismatch(results, seen)), None)
+        if same is not None:
+            same.append(trial)
+        elif len(self.opinions) < _MOST_OPINIONS:
+            self.opinions.append((list(map(arrays.snapshot, results)), [trial]))
+
+    def _mismatch(self, ours: Sequence[Any], theirs: Sequence[Any]) -> str | None:
+        if len(ours) != len(theirs):
+            return f"it has {len(ours)} results, and the reference {len(theirs)}"
+        pairs = enumerate(zip(ours, theirs, strict=True))
+        return next(filter(None, (self.rules.tolerance.mismatch(f"result {at}", *pair) for at, pair in pairs)), None)
+
+    def _vote(self, trials: Sequence[Trial]) -> None:
+        """Puts out those that differ from a majority, and says so if there is none."""
+        if len(self.opinions) < 2:
+            return
+        ran = [trial for trial in trials if not trial.error]
+        majority = next((group for _, group in self.opinions if 2 * len(group) > len(ran)), ran)
+        for trial in ran:
+            if trial not in majority:
+                trial.latency, trial.error = math.inf, ArgumentError("its result differs from that of most others")
+        one, other = (dict(group[0].config) for _, group in self.opinions[:2])
+        outcome = "Pass ref_prog to say which is right." if majority is ran else "The minority is left out."
+        warnings.warn(f"{one} and {other} give different results. {outcome}", TuningWarning, stacklevel=2)
+
+
+def _attempt_remotely(
+    parcel: Parcel,
+    target: str | None,
+    options: Options,
+    rules: Rules,
+    inputs: list[Any] | None,
+    exclusive: Callable[[Device | None], contextlib.AbstractContextManager[object]],
+) -> tuple[float, float | None, list[Any] | None]:
+    """Gives the two latencies and, where no reference has judged the results, samples of them."""
+    kernel, search, trial = JITKernel(parcel.program, target, options), Search(rules, lambda _: inputs), Trial({})
+    variant = kernel.variant_for(*search.inputs_of(kernel))
+    variant.resources()
+    with exclusive(variant.device):
+        search.attempt(trial, kernel, math.inf)
+    results = [arrays.on_host(each).reshape(-1) for seen, _ in search.opinions for each in seen]
+    samples = [each[:: len(each) // _SAMPLES | 1].copy() for each in results]
+    return trial.latency, search.reference_latency, samples if search.opinions else None
