@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilebridge.backends.cuda import atomics, issues, shuffles
+from tilebridge.backends.cuda import atomics, issues, pairs, shuffles
 from tilebridge.backends.cuda.dialect import CudaDialect
 from tilebridge.backends.cuda.ptx import inline
 from tilebridge.core import ir
@@ -69,7 +69,10 @@ class CudaPrinter(Printer):
         return shuffles.shuffle(self, stmt)
 
     def issue(self, stmt: ir.Issue) -> None:
-        self.run(issues.issue(self, stmt))
+        if isinstance(stmt.instruction, pairs.NarrowPair):
+            pairs.narrow_pair(self, stmt)
+        else:
+            self.run(issues.issue(self, stmt))
 
     def fail(self, stmt: ir.Assert) -> None:
         file, line = (stmt.span.file, stmt.span.line) if stmt.span else ("", 0)
@@ -80,7 +83,8 @@ class CudaPrinter(Printer):
 def emit(target: Target, lowered: ir.Lowered, options: Options) -> str:
     """One source file, with a function named by `symbol` for each kernel."""
     dialect = CudaDialect(target, options)
+    kernels = [pairs.in_pairs(kernel, target) for kernel in lowered.kernels]
     return dialect.source(
         CudaPrinter(dialect, kernel, target.lanes, lowered.guards.overlapping).function(symbol(position, kernel))
-        for position, kernel in enumerate(lowered.kernels)
+        for position, kernel in enumerate(kernels)
     )
