@@ -26,6 +26,8 @@ from tilebridge.plugins.devices import Device, Interpreter
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
+    from tilebridge.core.passes.interface import Pass
+
 GROUP = "tilebridge"
 _BACKEND, _FRONTEND = "backend.", "frontend."
 
@@ -147,6 +149,11 @@ class Registry:
         interpreter: Interpreter | None = self.hook.tilebridge_interpreter(backend=backend)
         return interpreter
 
+    def simulable(self, target: Target) -> bool:
+        """Whether the target takes the core's thread level, which is what an interpreter runs."""
+        self._load_backend(target.backend)
+        return not hasattr(self._manager.get_plugin(self._targets[target.name][1]), "tilebridge_lower")
+
     def devices(self, backend: str) -> tuple[Device, ...]:
         """Raises a `TargetError` where the backend lacks a library or its driver."""
         self._load_backend(backend)
@@ -186,6 +193,10 @@ class Registry:
                     matrix_units=tuple(hook.tilebridge_matrix_units(target=target) or ()),
                 )
             return self._machines[target]
+
+    def passes(self, target: Target) -> tuple[Pass, ...]:
+        """Those that plugins add for a target."""
+        return tuple(each for group in self.hook.tilebridge_passes(target=target) for each in group)
 
     def fingerprint(self, target: Target) -> list[str]:
         """Changes when a plugin that can affect this target's code is edited or upgraded, and so for our own source."""

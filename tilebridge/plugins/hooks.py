@@ -17,7 +17,7 @@ import pluggy
 
 if TYPE_CHECKING:
     from tilebridge.core.copy_engines import CopyEngine
-    from tilebridge.core.ir import Guards, Instruction, Kernel, Lowered, Program
+    from tilebridge.core.ir import Guards, Instruction, Kernel, Lowered, Note, Program
     from tilebridge.core.matrix_units import MatrixUnit
     from tilebridge.core.options import Options
     from tilebridge.core.passes.interface import Pass
@@ -43,6 +43,11 @@ def tilebridge_devices(backend: str) -> Sequence[Device] | None:
 @hookspec(firstresult=True)
 def tilebridge_lower(target: Target, program: Program, options: Options, guards: Guards) -> Lowered | None:
     """Replaces the core's lowering, for a machine with no threads of its own. The bodies may stay at tile level."""
+
+
+@hookspec(firstresult=True)
+def tilebridge_obstacle(target: Target, program: Program) -> Note | None:
+    """Why a target that works on host arrays cannot run this program. It then runs on the simulator."""
 
 
 @hookspec(firstresult=True)
