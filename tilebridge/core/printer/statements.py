@@ -135,6 +135,7 @@ def _atomic(stmt: ir.Atomic, out: Writer) -> None:
         memory_order=not is_usual and repr(stmt.order.value),
         return_prev=is_update and bool(stmt.results),
         scope=stmt.scope is not ir.Scope.DEVICE and repr(stmt.scope.value),
+        use_tma=stmt.bulk,
         mask=stmt.mask is not ir.TRUE and out.expr(stmt.mask),
         width=stmt.op is AtomicOp.LOAD and stmt.width > 1 and stmt.width,
     )
@@ -144,7 +145,11 @@ def _atomic(stmt: ir.Atomic, out: Writer) -> None:
 @write.register
 def _shuffle(stmt: ir.Shuffle, out: Writer) -> None:
     mask = None if stmt.mask is None else _typed(out, stmt.mask)
-    source = call(_SHUFFLES[stmt.mode.value], _typed(out, stmt.value), out.expr(stmt.lane), width=stmt.width, mask=mask)
+    value = _typed(out, stmt.value)
+    if stmt.mode is ir.ShuffleMode.BALLOT:
+        source = call("uint32", call("ballot_sync", value, mask=mask))
+    else:
+        source = call(_SHUFFLES[stmt.mode.value], value, out.expr(stmt.lane), width=stmt.width, mask=mask)
     out.line(_results(out, [stmt.result]) + source)
 
 
@@ -160,7 +165,9 @@ def _assert(stmt: ir.Assert, out: Writer) -> None:
 
 @write.register
 def _copy(stmt: ir.Copy, out: Writer) -> None:
-    out.line(call("copy", out.region(stmt.source), out.region(stmt.dest), disable_tma=not stmt.bulk))
+    regions = out.region(stmt.source), out.region(stmt.dest)
+    eviction = stmt.eviction is not ir.Eviction.NORMAL and repr(stmt.eviction.value)
+    out.line(call("copy", *regions, disable_tma=not stmt.bulk, eviction_policy=eviction))
 
 
 @write.register
