@@ -23,16 +23,21 @@ def add(through, x, y, total, block, warps):
 
 
 @triton.jit
-def _softmax(x, y, width: tl.constexpr):
-    at = width * tl.program_id(0) + tl.arange(0, width)
-    values = tl.load(x + at).to(tl.float32)
+def _softmax(x, y, width: tl.constexpr, block: tl.constexpr):
+    at = width * tl.program_id(0) + tl.arange(0, block)
+    if block == width:
+        inside = None
+        values = tl.load(x + at).to(tl.float32)
+    else:
+        inside = tl.arange(0, block) < width
+        values = tl.load(x + at, inside, -float("inf")).to(tl.float32)
     powers = tl.exp(values - tl.max(values))
-    tl.store(y + at, powers / tl.sum(powers))
+    tl.store(y + at, powers / tl.sum(powers), inside)
 
 
 def softmax(through, x, y, warps):
-    launch = through(_softmax)[(len(x),)]
-    return lambda: launch(x, y, x.shape[1], num_warps=warps)
+    launch, block = through(_softmax)[(len(x),)], triton.next_power_of_2(x.shape[1])
+    return lambda: launch(x, y, x.shape[1], block, num_warps=warps)
 
 
 @triton.jit
@@ -65,7 +70,10 @@ def _gemm(
     width: tl.constexpr,
     depth: tl.constexpr,
     splits: tl.constexpr,
+    batched: tl.constexpr,
 ):
+    if batched:
+        a, b, c = a + m * k * tl.program_id(2), b + k * n * tl.program_id(2), c + m * n * tl.program_id(2)
     # Programs go down bands of eight rows of tiles, so that neighbours share operands in L2.
     per_band = 8 * tl.cdiv(n, width)
     top, within = 8 * (tl.program_id(0) // per_band), tl.program_id(0) % per_band
@@ -87,11 +95,11 @@ def _gemm(
 
 
 def gemm(through, a, b, bias, c, tile, warps, stages, flip_a=False, flip_b=False, fused=False, splits=1):
-    (m, n), k = c.shape, a.shape[0 if flip_a else 1]
-    strides = (*(a.T if flip_a else a).stride(), *(b.T if flip_b else b).stride())
-    launch = through(_gemm)[(triton.cdiv(m, tile[0]) * triton.cdiv(n, tile[1]), splits)]
-    bias = bias if fused else None
-    return lambda: launch(a, b, bias, c, m, n, k, *strides, *tile, splits, num_warps=warps, num_stages=stages)
+    (*batch, m, n), k = c.shape, a.shape[-2 if flip_a else -1]
+    strides = (*(a.mT if flip_a else a).stride()[-2:], *(b.mT if flip_b else b).stride()[-2:])
+    launch = through(_gemm)[(triton.cdiv(m, tile[0]) * triton.cdiv(n, tile[1]), splits, *batch)]
+    arguments = (a, b, bias if fused else None, c, m, n, k, *strides, *tile, splits, bool(batch))
+    return lambda: launch(*arguments, num_warps=warps, num_stages=stages)
 
 
 def split_gemm(through, a, b, c, **config):
