@@ -1,0 +1,262 @@
+"""One specialisation of a Triton kernel: its types, constants and options. It stands in for Triton's `CompiledKernel`.
+
+A launch goes from its arguments' coarse facts to the programs imported under them, from there by their assumptions to
+one program, and by alignment and overlap to one variant of that.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import operator
+import os
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tilebridge.core.errors import ArgumentError, TargetError
+from tilebridge.core.ir import Buffer, Guards, SizeFacts
+from tilebridge.core.ir.program import LARGEST_SIZE
+from tilebridge.core.target import Target
+from tilebridge.frontends.triton import mlir, ttir
+from tilebridge.frontends.triton.arguments import Allocation, Layout, follow
+from tilebridge.frontends.triton.parameters import MEMORY_START, grid_limits, integer_facts, is_size
+from tilebridge.plugins.devices import HOST, Device, Launch, Place
+from tilebridge.runtime import arrays, destinations
+from tilebridge.runtime.destinations import Destination
+from tilebridge.runtime.kernel import JITKernel
+from tilebridge.runtime.memo import remember
+from tilebridge.runtime.signature import slots_of
+from tilebridge.runtime.variants import Variant
+
+if TYPE_CHECKING:
+    from tilebridge.frontends.triton.importer import Imported
+
+_ALIGNMENT = 16
+_SIZES = SizeFacts(0, (1 << 31) - 1), SizeFacts(0, LARGEST_SIZE)
+_lock = threading.RLock()
+
+
+class Bound(NamedTuple):
+    """A launch that is ready to be queued, any number of times."""
+
+    launch: Launch
+    stream: Callable[[], int]
+    compiled: Compiled
+
+
+class Choice:
+    """An imported kernel, with its variants."""
+
+    def __init__(self, imported: Imported) -> None:
+        self.imported = imported
+        positions = imported.parameters.positions
+        self._inputs = {var: positions[var] for var in imported.parameters.assumptions.inputs()}
+        self._written = {positions[buffer] for buffer in imported.written if buffer in positions}
+        self._verdicts: dict[tuple[int, ...], bool] = {}
+        self._kernels: dict[bool, JITKernel] = {}
+        self._variants: dict[Hashable, tuple[JITKernel, Variant]] = {}
+        self._slots: list[int] = []
+
+    def accepts(self, numbers: Sequence[Any]) -> bool:
+        key = tuple([numbers[at] for at in self._inputs.values()])
+        if key not in self._verdicts:
+            holds = self.imported.parameters.assumptions.hold_for(dict(zip(self._inputs, key, strict=True)))
+            return remember(self._verdicts, key, holds)
+        return self._verdicts[key]
+
+    def _overlaps(self, allocations: Mapping[int, Allocation]) -> bool:
+        for at in self._written:
+            own = allocations[at]
+            if not own.writable:
+                name = next(each.name for each, place in self.imported.parameters.positions.items() if place == at)
+                raise ArgumentError(f"argument {name!r} is read-only, but the kernel writes to it", self.imported.span)
+        spans = [(at, each.start, each.end) for at, each in allocations.items()]
+        return self.imported.follows_addresses or any(
+            at != other and start < other_end and other_start < end
+            for at, start, end in spans
+            if at in self._written
+            for other, other_start, other_end in spans
+        )
+
+    def variant(
+        self, numbers: Sequence[Any], allocations: Mapping[int, Allocation], where: Destination, device: Device | None
+    ) -> tuple[JITKernel, Variant]:
+        overlapping = self._overlaps(allocations)
+        misaligned = tuple([at for at in allocations if numbers[at] % _ALIGNMENT])
+        is_large = any(numbers[at + 1] > _SIZES[0].high for at in allocations)
+        key = (overlapping, misaligned, is_large, where, device)
+        if key not in self._variants:
+            with _lock:
+                kernel, positions = self._kernel(overlapping, where), self.imported.parameters.positions
+                params = list(enumerate(kernel.program.params))
+                slots = [n for n, param in params if isinstance(param, Buffer) and positions.get(param) in misaligned]
+                guards = Guards((_SIZES[is_large],) * len(kernel.program.sizes), frozenset(slots), overlapping)
+                self._variants[key] = kernel, kernel._variant(where, guards, device)
+        return self._variants[key]
+
+    def _kernel(self, overlapping: bool, where: Destination) -> JITKernel:
+        if overlapping not in self._kernels:
+            program, positions = self.imported.program(overlapping), self.imported.parameters.positions
+            self._slots = [positions.get(holder, -1) for holder in slots_of(program)]
+            self._kernels[overlapping] = JITKernel(program, where.name, self.imported.options)
+        return self._kernels[overlapping]
+
+    def slots(self, numbers: Sequence[Any], device: Device) -> list[Any]:
+        return [*(numbers[at] if at >= 0 else MEMORY_START for at in self._slots), device.units]
+
+
+class Compiled:
+    """What it tells of code and resources is about the variant that the latest new kind of launch chose."""
+
+    function = module = packed_metadata = None
+
+    def __init__(self, source: Any, options: Mapping[str, Any], target: str | None) -> None:
+        self.src, self.name, self.target = source, source.name, target
+        self.span = ttir.span_of(source.fn)
+        self.options = ttir.checked_options(options, self.span)
+        self.layout = Layout(source, self.span)
+        self.choice: Choice | None = None
+        self._latest: tuple[JITKernel, Variant] | None = None
+        self._modules: dict[Target, tuple[str, mlir.Operation]] = {}
+        self._choices: dict[Hashable, list[Choice]] = {}
+        self._places: dict[tuple[Place | None, ...], tuple[Destination, Device]] = {}
+        self._sizes = [leaf for leaf in self.layout.leaves for _ in range(3 if leaf.is_pointer else 1)]
+        self._sized = [(at, leaf) for at, leaf in enumerate(self._sizes) if is_size(leaf)]
+
+    def module_for(self, target: Target) -> tuple[str, mlir.Operation]:
+        with _lock:
+            if target not in self._modules:
+                text = ttir.make_ttir(self.src, self.options, target)
+                self._modules[target] = text, mlir.parse(text, ttir.library_folder())
+            return self._modules[target]
+
+    def _choose(self, arguments: Sequence[Any], numbers: Sequence[Any], target: Target) -> Choice:
+        pads = tuple([follow(arguments, path) == "nan" for path in self.layout.descriptors])
+        facts = [integer_facts(numbers[at], leaf) for at, leaf in self._sized]
+        choices = self._choices.setdefault((target, pads, grid_limits(numbers[-3:]), *facts), [])
+        for choice in choices:
+            if choice.accepts(numbers):
+                return choice
+        from tilebridge.frontends.triton.importer import Imported
+
+        with _lock:
+            module = self.module_for(target)[1]
+            choice = Choice(Imported(module, self.layout.leaves, numbers, pads, self.options, target, self.span))
+        choices.append(choice)
+        return choice
+
+    def _where(self, allocations: Mapping[int, Allocation]) -> tuple[Destination, Device]:
+        places = tuple([each.place if each.end > each.start else None for each in allocations.values()])
+        if places not in self._places:
+            named = {place: self._sizes[at].name for at, place in zip(allocations, places, strict=True) if place}
+            anywhere = next((each.place for each in allocations.values() if each.place), None)
+            listed = " and ".join(f"{name!r} is on {destinations.describe_place(at)}" for at, name in named.items())
+            hint = "Arguments are never copied. Move it with its own library, or with tilebridge.to_device."
+            if len(named) > 1:
+                raise ArgumentError(f"argument {listed}", self.span, hint)
+            try:
+                self._places[places] = destinations.select(self.target, next(iter(named), anywhere))
+            except destinations.WrongPlaceError as error:
+                raise ArgumentError(f"argument {listed}, but {error.message}", self.span, hint) from None
+        return self._places[places]
+
+    def _prepare(
+        self, arguments: Sequence[Any], grid: Sequence[int], needs_device: bool
+    ) -> tuple[list[Any], Choice, Variant]:
+        if not 1 <= len(grid) <= 3:
+            raise ArgumentError(f"the grid has {len(grid)} axes, but must have one to three", self.span)
+        numbers, allocations = self.layout.read(arguments)
+        numbers += [max(extent, 1) for extent in (*grid, 1, 1)[:3]]
+        device: Device | None
+        try:
+            where, device = self._where(allocations)
+        except (ArgumentError, TargetError):
+            if needs_device:
+                raise
+            where, device = destinations.resolve(self.target), None
+        choice = self.choice = self._choose(arguments, numbers, where.target)
+        latest = self._latest = choice.variant(numbers, allocations, where, device)
+        return numbers, choice, latest[1]
+
+    def build(self, arguments: Sequence[Any], grid: Sequence[int]) -> Compiled:
+        """Compiles what a launch with these arguments would run. Needs no device."""
+        self._prepare(arguments, grid, needs_device=False)[2].resources()
+        return self
+
+    def bind(self, arguments: Sequence[Any], grid: Sequence[int]) -> Bound:
+        """`arguments` has one for each parameter, constant or not."""
+        numbers, choice, variant = self._prepare(arguments, grid, needs_device=True)
+        device = variant.device
+        assert device
+        launch = variant.bind(choice.slots(numbers, device)) if min(grid) > 0 else lambda _: None
+        like = None if device.place == HOST else next(filter(arrays.is_torch, arguments), None)
+        return Bound(launch, arrays.stream_reader(device.place, like), self)
+
+    @property
+    def latest(self) -> JITKernel:
+        if self._latest is None:
+            raise ArgumentError(f"{self.name} has no code before its first launch", self.span)
+        kernel, kernel._latest = self._latest
+        return kernel
+
+    @property
+    def variant(self) -> Variant:
+        return self.latest.variant
+
+    def get_kernel_source(self) -> str:
+        return self.latest.get_kernel_source()
+
+    def explain(self) -> str:
+        """What the compiler chose for each line of the Triton source, and why it refused a faster way."""
+        lines = [self.latest.explain()]
+        for note in self.choice.imported.notes if self.choice else ():
+            lines += (
+                [f"{os.path.basename(note.span.file)}:{note.span.line}: {note.span.text.strip()}"] if note.span else []
+            )
+            lines.append(f"    {note.text}")
+        return "\n".join(lines)
+
+    # What follows is the part of `CompiledKernel` that libraries use.
+
+    def __getitem__(self, grid: Sequence[int]) -> Callable[..., None]:
+        def launch(*arguments: Any, stream: int | None = None) -> None:
+            bound = self.bind(arguments, tuple(map(operator.index, grid)))
+            bound.launch(bound.stream() if stream is None else stream)
+
+        return launch
+
+    def run(self, x: int, y: int, z: int, stream: int | None, *rest: Any) -> None:
+        """The kernel's arguments follow a handle, two kinds of metadata and two hooks."""
+        self[x, y, z](*rest[5:], stream=stream)
+
+    def launch_metadata(self, *_: object) -> None:
+        """There is none for Triton's profiler."""
+
+    def _init_handles(self) -> None:
+        """A binary is loaded at its first launch."""
+
+    @property
+    def hash(self) -> str:
+        return hashlib.sha256(f"tilebridge {self.src.hash()} {self.options}".encode()).hexdigest()
+
+    def _resource(self, field: str) -> int:
+        function = self._latest and self._latest[1].resources()[0][3]
+        return getattr(function, field, None) or 0
+
+    @property
+    def n_regs(self) -> int:
+        return self._resource("registers")
+
+    @property
+    def n_spills(self) -> int:
+        return self._resource("spilled_bytes") // 4
+
+    @property
+    def metadata(self) -> SimpleNamespace:
+        shared = self._latest[1].resources()[0][2] if self._latest else 0
+        return SimpleNamespace(**self.options, name=self.name, shared=shared)
+
+    @property
+    def asm(self) -> dict[str, str]:
+        return {"ttir": self.module_for(self.variant.target)[0], "source": self.get_kernel_source()}

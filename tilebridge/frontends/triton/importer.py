@@ -1,0 +1,80 @@
+"""From a module of TTIR and a sample launch to a program at tile level."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from tilebridge.core.effects import Mode, accesses
+from tilebridge.core.errors import Span
+from tilebridge.core.ir import Body, Gemm, Kernel, Program, Var, static, walk
+from tilebridge.core.options import Options
+from tilebridge.core.target import Target
+from tilebridge.frontends.triton.builder import Builder
+from tilebridge.frontends.triton.control import run_block
+from tilebridge.frontends.triton.mlir import Block, Operation
+from tilebridge.frontends.triton.parameters import Leaf, Parameters
+from tilebridge.frontends.triton.pointers import descriptor
+from tilebridge.frontends.triton.tidy import tidy
+from tilebridge.frontends.triton.values import Item, Value
+
+for _module in ("debugging", "elementwise", "folds", "libdevice", "memory", "shapes"):
+    importlib.import_module(f"{__package__}.{_module}")  # Each registers its handlers.
+
+_THREADS_PER_WARP = 32
+_MOST_ACCUMULATORS = 160
+"""Registers for each thread. With more, the products' operands would spill."""
+
+
+def _arguments(block: Block, values: Sequence[Value], nan_padded: Sequence[bool]) -> Iterator[Item]:
+    """A descriptor from the host is followed by its shape and its strides."""
+    pads = iter(nan_padded)
+    for place, (argument, value) in enumerate(zip(block.arguments, values, strict=True)):
+        box = argument.type.block
+        yield value if box is None else descriptor(values[place : place + 1 + 2 * len(box)], box, next(pads))
+
+
+def _threads(body: Body, warps: int, target: Target) -> int:
+    """`num_warps` is a hint: tall products get enough threads for the matrix units, and for their accumulators."""
+    threads = max(warps * _THREADS_PER_WARP, target.lanes)
+    products = {stmt.c.buffer for stmt in walk.statements(body) if isinstance(stmt, Gemm)}
+    rows, size = min((c.extents[0] for c in products), default=0), sum(c.size for c in products)
+    while threads < min(2 * rows, 256) and (threads < 128 or size > _MOST_ACCUMULATORS * threads):
+        threads *= 2
+    return min(threads, target.max_threads)
+
+
+class Imported:
+    """A kernel for every launch that has the sample's facts and answers its `assumptions` alike."""
+
+    def __init__(
+        self,
+        module: Operation,
+        leaves: Sequence[Leaf],
+        numbers: Sequence[Any],
+        nan_padded: Sequence[bool],
+        options: Mapping[str, Any],
+        target: Target,
+        span: Span | None,
+    ) -> None:
+        self.parameters = parameters = Parameters(leaves, numbers, span)
+        builder = Builder(module, parameters, target.backend, options["num_stages"])
+        builder.span = span
+        function = next(op for op in builder.functions.values() if "public" in op.attributes["sym_visibility"])
+        block = function.regions[0][0]
+        run_block(builder, block, list(_arguments(block, parameters.values, nan_padded)))
+        self.name, self.span, self.target, self.warps = function.text("sym_name"), span, target, options["num_warps"]
+        self.body, self.has_dots = tuple(builder.body), builder.has_dots
+        self.notes, self.names = tuple(builder.notes), builder.names
+        self.options = Options(approximate=frozenset(op.name for op in builder.approximate - builder.precise))
+        self.written = {access.buffer.storage for access in accesses(self.body) if access.mode is not Mode.READ}
+        self.follows_addresses = parameters.memory in parameters.params
+
+    def program(self, overlapping: bool) -> Program:
+        parameters, body = self.parameters, tidy(self.body, overlapping, self.has_dots)
+        rank = max([1, *(axis + 1 for axis, extent in enumerate(parameters.grid) if static(extent) is None)])
+        threads = _threads(body, self.warps, self.target)
+        grid, blocks = tuple(parameters.grid[:rank]), tuple(parameters.blocks[:rank])
+        kernel = Kernel(self.name, grid, blocks, threads, Var.below("thread", threads), body, self.span)
+        return Program(self.name, tuple(parameters.params), (kernel,), span=self.span)

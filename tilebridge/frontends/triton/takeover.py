@@ -1,0 +1,134 @@
+"""`triton_backend`: sends every Triton launch of a program through us, and leaves Triton as it was."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.util
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from tilebridge.core.errors import UnsupportedError
+from tilebridge.frontends.triton import ttir
+from tilebridge.frontends.triton.bridge import from_triton
+from tilebridge.frontends.triton.compiled import Compiled
+from tilebridge.runtime import arrays, destinations, profiler
+
+_INDUCTOR = {
+    "compile_threads": 1,
+    "use_static_cuda_launcher": False,
+    "fx_graph_cache": False,
+    "autotune_local_cache": False,
+}
+"""Inductor's worker processes, its own launcher and its caches would each bring back Triton's binaries or timings."""
+_ABSENT = object()
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: object) -> Iterator[None]:
+    previous = vars(owner).get(name, _ABSENT)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        delattr(owner, name) if previous is _ABSENT else setattr(owner, name, previous)
+
+
+class _Driver:
+    """Answers what scripts ask of Triton's driver, where Triton has none for the target."""
+
+    def __init__(self, target: str | None) -> None:
+        self._name = target
+        self._where, self._device = destinations.select(target, None)
+        self.utils = SimpleNamespace(get_device_properties=self._properties, set_printf_fifo_size=lambda _: None)
+
+    def _properties(self, device: object) -> dict[str, int]:
+        target = self._where.target
+        sizes = {"max_shared_mem": target.shared_bytes, "max_num_regs": target.registers_per_unit}
+        return {**sizes, "multiprocessor_count": self._device.units, "warpSize": target.lanes}
+
+    def get_current_target(self) -> Any:
+        return ttir.gpu_target(self._where.target)
+
+    def get_current_device(self) -> int:
+        return self._device.place.ordinal
+
+    def get_current_stream(self, device: object = None) -> int:
+        return arrays.current_stream(self._device.place)
+
+    def get_active_torch_device(self) -> Any:
+        importlib.import_module("torch")
+        return arrays.torch_device(self._device.place)
+
+    def get_benchmarker(self) -> Callable[..., Any]:
+        return functools.partial(profiler.do_bench, target=self._name)
+
+
+def _needs_driver(target: str | None) -> bool:
+    from triton.backends import backends
+
+    where = destinations.resolve(target)
+    return bool(where.interpreter) or not any(
+        each.driver.is_active() for name, each in backends.items() if name in ("nvidia", "amd")
+    )
+
+
+def _forget_compiled_graphs() -> None:
+    """A graph that `torch.compile` has finished holds its kernels, whoever compiled them."""
+    if "torch._dynamo" in sys.modules:
+        sys.modules["torch._dynamo"].reset()
+    if "torch._inductor.utils" in sys.modules:
+        sys.modules["torch._inductor.utils"].clear_caches()
+
+
+def _launches(target: str | None) -> Iterator[contextlib.AbstractContextManager[None]]:
+    triton = ttir.require_triton()
+    tuner = triton.runtime.Autotuner
+    tune, warm = tuner.run, tuner.warmup
+
+    def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return from_triton(kernel, target).run(*args, **kwargs)
+
+    def tuned(method: Callable[..., Any], kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        ours = kernel if hasattr(kernel, "is_bridged") else from_triton(kernel, target)
+        ours.configs = kernel.configs
+        result = method(ours, *args, **kwargs)
+        kernel.best_config = getattr(ours, "best_config", None)
+        return result
+
+    def compile_source(src: Any, **settings: Any) -> Compiled:
+        if not isinstance(src, triton.compiler.ASTSource):
+            raise UnsupportedError("triton.compile of a file of Triton's IR is not supported")
+        options = settings.get("options") or {}
+        return Compiled(src, {name: options[name] for name in ttir.OPTIONS if name in options}, target)
+
+    def compile_(src: Any, target: object = None, options: object = None, **_: object) -> Compiled:
+        return compile_source(src, options=options)
+
+    yield _replaced(triton.JITFunction, "run", run)
+    yield _replaced(triton.JITFunction, "__getitem__", lambda kernel, grid: from_triton(kernel, target)[grid])
+    yield _replaced(tuner, "run", lambda kernel, /, *args, **kwargs: tuned(tune, kernel, args, kwargs))
+    yield _replaced(tuner, "warmup", lambda kernel, /, *args, **kwargs: tuned(warm, kernel, args, kwargs))
+    for module in (triton, triton.compiler, sys.modules["triton.compiler.compiler"]):
+        yield _replaced(module, "compile", compile_)
+
+
+@contextlib.contextmanager
+def triton_backend(target: str | None = None) -> Iterator[None]:
+    """Within the block, in every thread, each Triton launch is as if through `from_triton(kernel, target)`.
+
+    That includes the kernels of libraries and of `torch.compile`, whose graphs are compiled afresh on both sides.
+    """
+    target = destinations.requested(target)
+    with contextlib.ExitStack() as stack:
+        for replacement in _launches(target):
+            stack.enter_context(replacement)
+        if _needs_driver(target):
+            stack.enter_context(ttir.active_driver(_Driver(target)))
+        if importlib.util.find_spec("torch"):
+            stack.enter_context(importlib.import_module("torch._inductor.config").patch(_INDUCTOR))
+            _forget_compiled_graphs()
+            stack.callback(_forget_compiled_graphs)
+        yield

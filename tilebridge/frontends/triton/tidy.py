@@ -1,0 +1,185 @@
+"""Removes the storage that importing one operation at a time leaves behind.
+
+Two rewrites apply to a fragment that lives within one body. One that a single loop reads, point by point, is computed
+in that loop. One that ends up copied to another takes that one's place, which lets products accumulate in place.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Iterable
+
+from tilebridge.core.effects import Access, Mode, accesses
+from tilebridge.core.ir import Atomic, Body, Buffer, Expr, If, Let, Load, Order, Parallel, Space, Stmt, Store, Var, walk
+
+
+def _filling(stmt: Stmt) -> Store | None:
+    """The last statement of a loop, if it writes each element of a fragment at the loop's own position."""
+    if not (isinstance(stmt, Parallel) and stmt.body and isinstance(store := stmt.body[-1], Store)):
+        return None
+    is_whole = store.indices == stmt.vars and store.buffer.shape == stmt.extents
+    return store if is_whole and store.buffer.space is Space.FRAGMENT else None
+
+
+class _Body:
+    """The statements of one body. Those that have been merged into others leave a None."""
+
+    def __init__(self, body: Body, totals: collections.Counter[Buffer], overlapping: bool) -> None:
+        self.slots: list[Stmt | None] = list(body)
+        self.overlapping = overlapping
+        self.uses = [list(accesses([stmt])) for stmt in body]
+        self.places: dict[Buffer, set[int]] = collections.defaultdict(set)
+        inside: collections.Counter[Buffer] = collections.Counter()
+        for place, uses in enumerate(self.uses):
+            for access in uses:
+                self.places[access.buffer].add(place)
+                inside[access.buffer] += 1
+        self.local = {buffer for buffer, count in inside.items() if count == totals[buffer]}
+
+    def put(self, place: int, stmt: Stmt | None) -> None:
+        for access in self.uses[place]:
+            self.places[access.buffer].discard(place)
+        self.slots[place], self.uses[place] = stmt, list(accesses([stmt] if stmt else []))
+        for access in self.uses[place]:
+            self.places[access.buffer].add(place)
+
+    def _of(self, buffer: Buffer, place: int) -> list[Access]:
+        return [access for access in self.uses[place] if access.buffer is buffer]
+
+    def _writes(self, buffer: Buffer, place: int) -> bool:
+        return any(access.mode is not Mode.READ for access in self._of(buffer, place))
+
+    def _clashes(self, first: Iterable[Access], second: list[Access]) -> list[tuple[Access, Access]]:
+        def may_share(a: Buffer, b: Buffer) -> bool:
+            return a.storage is b.storage or (self.overlapping and a.space is b.space is Space.GLOBAL)
+
+        pairs = ((a, b) for a in first for b in second if Mode.READ is not a.mode or Mode.READ is not b.mode)
+        return [(a, b) for a, b in pairs if may_share(a.buffer, b.buffer)]
+
+    def _can_pass(self, place: int, other: int) -> bool:
+        stmt = self.slots[other]
+        is_plain = stmt is None or isinstance(stmt, Let) or (_filling(stmt) is not None and not _orders(stmt))
+        return is_plain and not self._clashes(self.uses[place], self.uses[other])
+
+    def fuse(self, place: int) -> None:
+        """Moves a loop into the only one that reads its fragment."""
+        source = self.slots[place]
+        store = source and _filling(source)
+        if not (isinstance(source, Parallel) and store and store.buffer in self.local):
+            return
+        fragment, others = store.buffer, self.places[store.buffer] - {place}
+        if len(others) != 1 or (later := min(others)) < place or len(self._of(fragment, place)) > 1:
+            return
+        user, reads = self.slots[later], set(self._of(fragment, later))
+        if not (isinstance(user, Parallel) and len(reads) == 1 and _is_straight(user)) or self._writes(fragment, later):
+            return
+        if reads.pop().region.origin != user.vars or user.extents != source.extents:
+            return
+        between = range(place + 1, later)
+        if not all(self._can_pass(place, other) for other in between) or (
+            _orders(source) and any(self.slots[other] for other in between)
+        ):
+            return
+        body = walk.Substitution(dict(zip(source.vars, user.vars, strict=True))).body(source.body)
+        clashes = self._clashes(accesses(body), self.uses[later])
+        if any(a.buffer is not fragment and not _is_own_element(a, b, user) for a, b in clashes):
+            return
+        last = body[-1]
+        assert isinstance(last, Store)
+        var = last.value if isinstance(last.value, Var) else Var(fragment.name, fragment.dtype)
+        binding = () if var is last.value else (Let(var, last.value, span=last.span),)
+        rest = walk.Substitution({fragment[user.vars]: var}).body(user.body)
+        self.put(place, None)
+        self.put(later, dataclasses.replace(user, body=(*body[:-1], *binding, *rest)))
+
+    def _rename(self, old: Buffer, new: Buffer) -> None:
+        for place in list(self.places[old]):
+            (stmt,) = walk.Substitution({}, {old: new}).body([stmt for stmt in [self.slots[place]] if stmt])
+            store = _filling(stmt)
+            is_idle = store and len(walk.bodies(stmt)[0]) == 1 and store.value is store.buffer[store.indices]
+            self.put(place, None if is_idle else stmt)
+
+    def coalesce(self, place: int) -> None:
+        """Where a loop only copies a fragment, has that one made in the copy's storage from the start."""
+        stmt = self.slots[place]
+        store = stmt and _filling(stmt)
+        if not (isinstance(stmt, Parallel) and store and len(stmt.body) == 1 and isinstance(store.value, Load)):
+            return
+        source, dest = store.value.buffer, store.buffer
+        if source is dest or store.value.args != store.indices or not _match(source, dest) or source not in self.local:
+            return
+        first, last = min(self.places[source]), max(self.places[source])
+        maker = self.slots[first]
+        if any(first < other < place for other in self.places[dest]):
+            return
+        if first in self.places[dest] and not (maker and self._reads_in_step(maker, dest, first)):
+            return
+        if any(
+            self._writes(each, other) for each in (source, dest) for other in self.places[each] if place < other <= last
+        ):
+            return
+        if last == place or not any(self._writes(source, other) for other in self.places[source] if other > place):
+            self._rename(source, dest)
+
+    def _reads_in_step(self, stmt: Stmt, buffer: Buffer, place: int) -> bool:
+        store, found = _filling(stmt), self._of(buffer, place)
+        return store is not None and all(a.mode is Mode.READ and a.region.origin == store.indices for a in found)
+
+    def reuse(self, place: int) -> None:
+        """Lets a loop write its results over an operand that nothing needs any more."""
+        stmt = self.slots[place]
+        store = stmt and _filling(stmt)
+        if not (stmt and store and store.buffer in self.local and min(self.places[store.buffer]) == place):
+            return
+        for old in dict.fromkeys(access.buffer for access in self.uses[place]):
+            is_spent = old is not store.buffer and old in self.local and max(self.places[old]) == place
+            if is_spent and _match(old, store.buffer) and self._reads_in_step(stmt, old, place):
+                self._rename(store.buffer, old)
+                return
+
+
+def _match(a: Buffer, b: Buffer) -> bool:
+    return (a.space, a.dtype, a.shape) == (b.space, b.dtype, b.shape)
+
+
+def _orders(stmt: Stmt) -> bool:
+    atomics = [inner for inner in walk.statements([stmt]) if isinstance(inner, Atomic)]
+    return any(atomic.order is not Order.RELAXED or not atomic.values for atomic in atomics)
+
+
+def _is_straight(loop: Parallel) -> bool:
+    return all(isinstance(stmt, Let | Store | If | Atomic) for stmt in walk.statements(loop.body))
+
+
+def _is_own_element(a: Access, b: Access, loop: Parallel) -> bool:
+    """Whether both are of one element, which no other point of the loop touches."""
+    index: tuple[Expr, ...] = a.region.origin
+    if a.region != b.region or any(each.reads_memory for each in index):
+        return False
+    if len(loop.vars) == len(index) == 1:
+        rest = index[0] - loop.vars[0]
+        return rest.free.isdisjoint({loop.vars[0], *(v for s in walk.statements(loop.body) for v in walk.bound(s))})
+    return index == loop.vars
+
+
+def _rewrite(body: Body, overlapping: bool, steps: tuple[str, ...]) -> Body:
+    totals = collections.Counter(access.buffer for access in accesses(body))
+
+    def visit(statements: Body) -> Body:
+        # What is local to this body is settled before any body within it changes.
+        work = _Body(statements, totals, overlapping)
+        for place, stmt in enumerate(statements):
+            if not isinstance(stmt, Parallel) and walk.bodies(stmt):
+                work.put(place, walk.with_bodies(stmt, visit))
+        for step in steps:
+            for place in reversed(range(len(statements))):
+                getattr(work, step)(place)
+        return tuple(stmt for stmt in work.slots if stmt)
+
+    return visit(body)
+
+
+def tidy(body: Body, overlapping: bool, has_dots: bool) -> Body:
+    """`overlapping` says that tensors may share memory."""
+    return _rewrite(body, overlapping, ("coalesce", "fuse", *(("reuse",) if has_dots else ())))
