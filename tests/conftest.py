@@ -11,6 +11,13 @@ import tilebridge
 from tilebridge.core.ir.dtypes import DTYPES
 from tilebridge.plugins import registry
 
+TARGETS = [
+    "sim:cuda:sm_90a",
+    "sim:cuda:sm_80",
+    pytest.param("cuda", marks=pytest.mark.gpu),
+    pytest.param("cuda:sm_80", marks=pytest.mark.gpu),
+]
+
 
 @functools.cache
 def gpu():
@@ -18,6 +25,28 @@ def gpu():
         return next(iter(registry.devices("cuda")), None)
     except tilebridge.TileError:
         return None
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--targets",
+        help="run only the tests that take a target, on these: for example hip,sim:hip:gfx942,harness:hip:gfx1100",
+    )
+
+
+def _chooses_its_target(node):
+    return any("target" in mark.args[0] for mark in node.iter_markers("parametrize"))
+
+
+def pytest_generate_tests(metafunc):
+    if "target" in metafunc.fixturenames and not _chooses_its_target(metafunc.definition):
+        chosen = metafunc.config.getoption("targets")
+        metafunc.parametrize("target", chosen.split(",") if chosen else TARGETS, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("targets"):
+        items[:] = [item for item in items if "target" in item.fixturenames and not _chooses_its_target(item)]
 
 
 def pytest_configure(config):
@@ -32,21 +61,25 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
 
 
-@pytest.fixture(
-    params=[
-        "sim:cuda:sm_90a",
-        "sim:cuda:sm_80",
-        pytest.param("cuda", marks=pytest.mark.gpu),
-        pytest.param("cuda:sm_80", marks=pytest.mark.gpu),
-    ]
-)
+@pytest.fixture
 def target(request, monkeypatch):
     """A target's name. It is also the default, so a kernel that names no target is compiled for it."""
-    name = request.param
+    name = request.param.removeprefix("harness:")
+    if name != request.param:
+        request.getfixturevalue("stand_in")
     if name.startswith("cuda:") and name not in gpu().also_runs:
         pytest.skip(f"{gpu().name} cannot run {name}")
     monkeypatch.setenv("TILEBRIDGE_TARGET", name)
     return name
+
+
+@pytest.fixture
+def stand_in():
+    """The HIP library of a machine with one device of each AMD architecture, which run kernels on the host."""
+    from tests.backends.hip import harness
+
+    with harness.installed() as library:
+        yield library
 
 
 @pytest.fixture
@@ -55,6 +88,10 @@ def run(target):
 
     On a GPU, views of one array stay views of one allocation, with their strides and their alignment.
     """
+    if target.startswith("hip"):
+        from tests.backends.hip import harness
+
+        return harness.run
     return (lambda kernel, *args, **kwargs: kernel(*args, **kwargs)) if target.startswith("sim:") else _run_on_gpu
 
 
