@@ -25,7 +25,7 @@ from tilebridge.core.ir import (
 )
 from tilebridge.core.ir.dtypes import INDEX
 from tilebridge.core.ir.linear import coefficient
-from tilebridge.core.ir.scheduled import Await, Background, BulkCopy, PlannedGemm, RingOp, Spread
+from tilebridge.core.ir.scheduled import Await, BulkCopy, PlannedGemm, RingOp, Spread
 from tilebridge.core.loops import counter
 from tilebridge.core.occupancy import footprint
 from tilebridge.core.passes.context import Context
@@ -55,7 +55,8 @@ class Touch:
     """Equal, and not None, for atomics whose order nobody can observe."""
     orders: bool = False
     """An atomic that publishes, or acquires, the other accesses to global memory."""
-    by_engine: bool = False
+    by_tile: bool = False
+    """Whether the compiler, and not the user, has chosen the threads that make it."""
 
     def renamed(self, values: Mapping[Var, Expr]) -> Touch:
         """The touch at other values of some variables, which may be any in their ranges."""
@@ -84,11 +85,11 @@ def touches(stmt: Stmt, agent: Agent, context: Context, bound: frozenset[Var] = 
     by_engine = isinstance(stmt, Await | BulkCopy | PlannedGemm | RingOp)
     for access in own_accesses(stmt):
         if access.buffer.space in (Space.GLOBAL, Space.SHARED):
-            touch = _touch(access, Agent() if by_engine else agent, bound, context)
+            touch = touch_of(access, Agent() if by_engine else agent, bound, context)
             if isinstance(stmt, Atomic) and access.buffer is stmt.buffer and access.region.origin == stmt.indices:
                 commutes = None if stmt.results or stmt.op in _LAST_WINS else stmt.op
                 touch = dataclasses.replace(touch, commutes=commutes, orders=stmt.order is not Order.RELAXED)
-            yield dataclasses.replace(touch, by_engine=by_engine)
+            yield dataclasses.replace(touch, by_tile=True) if by_engine else touch
     if isinstance(stmt, Spread):
         alone = stmt.layout.owners == context.threads or has_side_effects(stmt)
         agent = Agent(stmt.layout, stmt.vars) if alone else Agent()
@@ -96,13 +97,13 @@ def touches(stmt: Stmt, agent: Agent, context: Context, bound: frozenset[Var] = 
         inner = narrowed(agent, stmt.condition, context.thread) if isinstance(stmt, If) and place == 0 else agent
         within = bound.union(walk.bound(stmt), *map(walk.bound, body))
         for touch in (touch for nested in body for touch in touches(nested, inner, context, within)):
-            yield dataclasses.replace(touch, by_engine=True) if isinstance(stmt, Background) else touch
+            yield dataclasses.replace(touch, by_tile=True) if isinstance(stmt, Spread) else touch
 
 
 _LAST_WINS = (AtomicOp.STORE, AtomicOp.EXCHANGE, AtomicOp.CAS)
 
 
-def _touch(access: Access, agent: Agent, bound: frozenset[Var], context: Context) -> Touch:
+def touch_of(access: Access, agent: Agent, bound: frozenset[Var], context: Context) -> Touch:
     steps = [counter("step", extent) for extent in access.region.extents]
     pairs = zip(access.region.origin, steps, strict=True)
     indices = tuple(None if start.reads_memory else start + step for start, step in pairs)

@@ -111,7 +111,7 @@ def test_the_profile_names_the_lines():
     counts = {span.text.strip(): counts for span, counts in profile.lines.items()}
     load, store = counts["tile[t, i] = X[i, t]"], counts["Y[t, i] = tile[t, i]"]
     assert (load.global_bytes, store.global_bytes) == (4096, 4096)
-    assert (load.coalescing, store.coalescing, load.bank_conflicts) == (1, 1 / 8, 32 * 31)
+    assert (load.coalescing, store.coalescing, load.bank_conflicts) == (1, 1 / 2, 8 * 28)
 
 
 @pytest.mark.parametrize("example", [attention, elementwise, gemm, rmsnorm, softmax, split_k], ids=lambda m: m.__name__)

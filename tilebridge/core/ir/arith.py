@@ -12,7 +12,7 @@ import numpy as np
 
 from tilebridge.core.errors import InternalError
 from tilebridge.core.ir import ranges
-from tilebridge.core.ir.dtypes import INDEX, DType, boolean, float64
+from tilebridge.core.ir.dtypes import INDEX, DType, boolean, float32, float64, unsigned
 from tilebridge.core.ir.expr import Address, Apply, Const, Expr, Load, Number, Operand, intern, lookup
 from tilebridge.core.ir.ops import PREDICATES, Op, compute, convert
 
@@ -24,11 +24,11 @@ _SALTS = {op: zlib.crc32(op.value.encode()) for op in Op}
 
 def const(value: Number, dtype: DType = INDEX) -> Const:
     """`value` converted to `dtype`: integers wrap, and floats round."""
-    if dtype.is_float or isinstance(value, float):
+    if isinstance(value, float) and not dtype.is_float:
         with np.errstate(all="ignore"):
             value = convert(np.asarray(value, np.float64), float64, dtype).item()
     if dtype.is_float:
-        value = float(value)
+        value = dtype.round(float(value))
         pattern = struct.unpack("q", struct.pack("d", value))[0]
     else:
         pattern = value = bool(value) if dtype is boolean else dtype.wrap(int(value))
@@ -86,13 +86,18 @@ def is_op(value: Expr, op: Op) -> bool:
 
 
 def _fold(op: Op, args: Sequence[Expr], dtype: DType) -> Expr | None:
-    values = [np.asarray(arg.value, arg.dtype.numpy) for arg in args if isinstance(arg, Const)]
-    if len(values) < len(args):
+    numbers, source = [arg.value for arg in args if isinstance(arg, Const)], args[-1].dtype
+    if len(numbers) < len(args):
         return None
+    if op is Op.BITCAST and source.is_float:
+        return bitcast(const(source.pattern(numbers[0]), unsigned(source.bits)), dtype)
+    # Narrow floats compute in float32, and `const` rounds the result.
+    source, wide = (float32 if each.is_float and each.bits < 32 else each for each in (source, dtype))
     with np.errstate(all="ignore"):
-        result = compute(op, values, args[-1].dtype, dtype)
-        if op is Op.BITCAST and dtype.is_float and np.isnan(result):
-            return None  # A Python float would lose the NaN's payload.
+        values = [np.asarray(number, source.numpy) for number in numbers]
+        result = compute(op, values, source, dtype if op is Op.BITCAST else wide)
+        if op is Op.BITCAST and dtype.is_float and (np.isnan(result) or (np.isinf(result) and dtype.bits == 8)):
+            return None  # A literal would lose the NaN's payload, or saturate.
     return const(result.item(), dtype)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,6 +63,44 @@ class DType:
         low, high = self.limits
         return value if low <= value <= high else (value - low) % (high - low + 1) + low
 
+    @property
+    def largest(self) -> float:
+        """The greatest finite value of a float type."""
+        return _FORMATS[self.name][2] if self.name in _FORMATS else float(np.finfo(self.numpy).max)
+
+    def round(self, value: float) -> float:
+        """The meaning of a cast of a literal to this float type. It spares a cold compile the import of ml_dtypes."""
+        if self.bits == 64:
+            return value
+        with np.errstate(all="ignore"):
+            single = float(np.float32(value))
+        if self.bits == 32 or math.isnan(single):
+            return single
+        fraction, least_exponent, largest = _FORMATS[self.name]
+        size = min(abs(single), largest if self.bits == 8 else 2 * largest)
+        step = 2.0 ** (max(math.frexp(size)[1] - 1, least_exponent) - fraction)
+        size = round(size / step) * step
+        return math.copysign(math.inf if size > largest else size, single)
+
+    def pattern(self, value: float) -> int:
+        """The bits of a value of this float type. Each format that NumPy lacks is part of one that it has."""
+        if self is bfloat16:
+            return float32.pattern(value) >> 16
+        if self is float8_e5m2:
+            return float16.pattern(value) >> 8
+        if self is float8_e4m3fn:
+            half = float16.pattern(value / 256)
+            return half >> 8 & 0x80 | (0x7F if math.isnan(value) else half >> 7 & 0x7F)
+        return int(np.asarray(value, self.numpy).view(unsigned(self.bits).numpy))
+
+
+_FORMATS = {
+    "float16": (10, -14, 65504.0),
+    "bfloat16": (7, -126, 2.0**128 - 2.0**120),
+    "float8_e4m3fn": (3, -6, 448.0),
+    "float8_e5m2": (2, -14, 57344.0),
+}
+"""The bits of the fraction, the least normal exponent and the greatest finite value."""
 
 boolean = DType("bool", Kind.BOOL, 8)
 int8 = DType("int8", Kind.SIGNED, 8)

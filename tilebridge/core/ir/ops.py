@@ -165,10 +165,7 @@ def convert(value: Array, source: DType, result: DType) -> Array:
     if result.is_float and result.bits < 32:
         value = value.astype(np.float32)
         if result.bits == 8:
-            import ml_dtypes
-
-            largest = float(ml_dtypes.finfo(result.numpy).max)
-            value = np.clip(value, -largest, largest)
+            value = np.clip(value, -result.largest, result.largest)
     elif source.is_float and result.kind is not Kind.FLOAT:
         low, high = result.limits
         wide = np.nan_to_num(value.astype(np.float64))

@@ -35,6 +35,11 @@ class Spread(Parallel):
     layout: Layout = field(repr=False)
 
 
+@dataclass(frozen=True, eq=False)
+class Lockstep(For):
+    """A thread's iterations may take turns at each statement, so that neighbouring accesses can merge."""
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class PlannedGemm(Gemm):
     plan: GemmPlan = field(repr=False)

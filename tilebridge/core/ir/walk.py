@@ -127,7 +127,7 @@ class Substitution:
 
     def __init__(self, values: Mapping[Any, Expr], buffers: Mapping[Buffer, Buffer] | None = None) -> None:
         self.known: dict[Expr, Expr] = dict(values)
-        self.buffers = buffers or {}
+        self.buffers = {} if buffers is None else buffers
 
     def visit(self, original: Expr, args: tuple[Expr, ...]) -> Expr:
         """The replacement of a node whose operands have become `args`. Subclasses add their rules here."""

@@ -2,6 +2,7 @@
 
 Afterwards every `Parallel` has static extents; no `Copy` overlaps itself or involves a local buffer; and a `Reduce` or
 `Scan` goes from whole fragments to new ones in the combiner's dtypes, with a loop behind it that stores the results.
+No fragment has a view, the points of a `Parallel` are independent, and the user's thread groups are branches.
 """
 
 from __future__ import annotations
@@ -11,12 +12,15 @@ from collections.abc import Sequence
 
 from tilebridge.core import loops
 from tilebridge.core.ir import (
+    TRUE,
     Body,
+    Break,
     Buffer,
     Combiner,
     Copy,
     Expr,
     For,
+    If,
     Kernel,
     Let,
     Parallel,
@@ -25,7 +29,9 @@ from tilebridge.core.ir import (
     Space,
     Stmt,
     Store,
+    ThreadGroup,
     Var,
+    While,
     all_of,
     cast,
     ceildiv,
@@ -34,6 +40,9 @@ from tilebridge.core.ir import (
     walk,
 )
 from tilebridge.core.passes.context import Context
+from tilebridge.core.passes.mark_lockstep import mark_lockstep
+from tilebridge.core.passes.resolve_views import resolve_views
+from tilebridge.core.passes.separate_points import separate_points
 
 _POINTS_PER_THREAD = 4
 """Of each pass over a loop of dynamic extent: one vector of 32-bit elements."""
@@ -48,9 +57,17 @@ def canonicalise(kernel: Kernel, context: Context) -> Kernel:
                 return _plain_copy(stmt, context)
             case Reduce() | Scan():
                 return _on_fragments(stmt, context)
+            case ThreadGroup():
+                inside = (kernel.thread >= stmt.first) & (kernel.thread < stmt.first + stmt.count)
+                return loops.guarded(inside, stmt.body, stmt.span)
+            case While() if any(load.buffer.space is Space.FRAGMENT for load in walk.loads([stmt.condition])):
+                # The element may have to be fetched from another thread before each test.
+                leave = If(~stmt.condition, (Break(span=stmt.span),), span=stmt.span)
+                return (While(TRUE, (leave, *stmt.body), span=stmt.span),)
         return None
 
-    return dataclasses.replace(kernel, body=walk.transform(kernel.body, change))
+    body = separate_points(resolve_views(walk.transform(kernel.body, change), context), context)
+    return dataclasses.replace(kernel, body=walk.transform(body, lambda stmt: mark_lockstep(stmt, context)))
 
 
 def _static_parallel(stmt: Parallel, context: Context) -> Body:
@@ -60,8 +77,9 @@ def _static_parallel(stmt: Parallel, context: Context) -> Body:
     inner: list[Var] = []
     outer: list[tuple[Var, Expr]] = []
     for var, extent in reversed(list(zip(stmt.vars, stmt.extents, strict=True))):
-        whole = static(extent) is not None or extent.high <= context.threads * _POINTS_PER_THREAD
-        piece = extent.high if whole else room
+        most = min([extent.high, *_limits(stmt, var)])
+        whole = static(extent) is not None or most < extent.high or most <= context.threads * _POINTS_PER_THREAD
+        piece = extent.high if static(extent) is not None else most if whole else room
         room = max(room // piece, 1)
         inner.insert(0, Var.below(var.name, piece))
         values[var] = inner[0]
@@ -74,6 +92,12 @@ def _static_parallel(stmt: Parallel, context: Context) -> Body:
     for var, count in outer:
         nest = For(var, count, (nest,), span=stmt.span)
     return (nest,)
+
+
+def _limits(loop: Parallel, var: Var) -> list[int]:
+    """The extents of the unchecked buffers that every point stores to at `var`, and so must stay within."""
+    stores = [stmt for stmt in loop.body if isinstance(stmt, Store) and stmt.buffer.space is not Space.GLOBAL]
+    return [n for store in stores for index, n in zip(store.indices, store.buffer.extents, strict=True) if index is var]
 
 
 def _plain_copy(copy: Copy, context: Context) -> Body | None:
@@ -123,7 +147,7 @@ def _on_fragments(stmt: Reduce | Scan, context: Context) -> Body:
         return tuple(stores)
 
     first = stmt.sources[0]
-    ready = len(dtypes) == 1 and first.is_whole and first.buffer.space is Space.FRAGMENT
+    ready = len(dtypes) == 1 and first.is_whole and first.buffer.space is Space.FRAGMENT and not first.buffer.base
     inputs = [first.buffer] if ready else fragments("terms", extents)
     results = fragments("folded", kept)
     fold = dataclasses.replace(stmt, sources=tuple(b.whole for b in inputs), dests=tuple(b.whole for b in results))

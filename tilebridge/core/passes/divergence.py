@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Set
 
+from tilebridge.core.effects import accesses, declared
 from tilebridge.core.errors import ProgramError
 from tilebridge.core.ir import (
     TILE_STATEMENTS,
@@ -43,6 +44,15 @@ def exits(body: Body) -> list[Stmt]:
     return found
 
 
+def tile_buffers(body: Body) -> set[Buffer]:
+    """The buffers that tile statements share among the threads."""
+    found: set[Buffer] = set()
+    for stmt in walk.statements(body):
+        if isinstance(stmt, TILE_STATEMENTS):
+            found.update(a.buffer for a in (accesses(stmt.body) if isinstance(stmt, Parallel) else declared(stmt)))
+    return found
+
+
 class Divergence:
     """`varying` holds the variables and local buffers that may differ; `divergent`, the statements that only some
     threads may reach; and `splitting`, the loops and branches in which threads may part.
@@ -52,19 +62,24 @@ class Divergence:
         self.varying: set[Var | Buffer] = {context.thread, context.wave, kernel.thread}
         self.divergent: set[Stmt] = set()
         self.splitting: set[Stmt] = set()
+        self.tiles = tile_buffers(kernel.body)
+        """A fragment that no tile statement uses may serve each thread as a variable. The others hold one value."""
         size = -1
         while size != (size := len(self.varying) + len(self.divergent)):
-            self._visit(kernel.body, False, (Space.LOCAL, Space.FRAGMENT))
+            self._visit(kernel.body, False)
 
     def varies(self, value: Expr) -> bool:
         return varies(value, self.varying)
 
-    def _visit(self, body: Body, divergent: bool, private: tuple[Space, ...]) -> None:
+    def _is_private(self, buffer: Buffer) -> bool:
+        return buffer.space is Space.LOCAL or (buffer.space is Space.FRAGMENT and buffer not in self.tiles)
+
+    def _visit(self, body: Body, divergent: bool) -> None:
         for stmt in body:
             if divergent:
                 self.divergent.add(stmt)
             differs = any(map(self.varies, walk.expressions(stmt)))
-            if isinstance(stmt, Store) and stmt.buffer.space in private and (differs or divergent):
+            if isinstance(stmt, Store) and (differs or divergent) and self._is_private(stmt.buffer):
                 self.varying.add(stmt.buffer.storage)
             if differs or not isinstance(stmt, Let | For | RingOp):
                 self.varying.update(walk.bound(stmt))
@@ -72,11 +87,7 @@ class Divergence:
             if isinstance(stmt, Parallel) or (isinstance(stmt, If | For | While) and differs) or leaves:
                 self.splitting.add(stmt)
             for inner in walk.bodies(stmt):
-                self._visit(
-                    inner,
-                    divergent or stmt in self.splitting,
-                    (Space.LOCAL,) if isinstance(stmt, Parallel) else private,
-                )
+                self._visit(inner, divergent or stmt in self.splitting)
             divergent = divergent or (bool(walk.bodies(stmt)) and not self.divergent.isdisjoint(exits((stmt,))))
 
 

@@ -10,12 +10,14 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from tilebridge.core import loops
 from tilebridge.core.addressing import vector_width
 from tilebridge.core.effects import Access, Mode, accesses, declared, own_accesses
+from tilebridge.core.errors import UnsupportedError
 from tilebridge.core.ir import (
     TILE_STATEMENTS,
     ZERO,
@@ -34,11 +36,11 @@ from tilebridge.core.ir import (
     walk,
 )
 from tilebridge.core.ir.linear import terms_of
-from tilebridge.core.ir.scheduled import Spread, extended
+from tilebridge.core.ir.scheduled import RingOp, Spread, extended
 from tilebridge.core.layout import Layout, SharedLayout
 from tilebridge.core.layout_rules import Placement, coalesced, follow, replicated
 from tilebridge.core.passes.context import Context
-from tilebridge.core.passes.divergence import Divergence
+from tilebridge.core.passes.divergence import Divergence, exits
 
 _FEW_REGISTERS = 32
 """A fragment may be replicated up to this many registers, whatever the loops around it use."""
@@ -75,14 +77,14 @@ class _Inference:
         self.uses = {s: _of_fragments(accesses(s.body)) for s in everything if isinstance(s, Parallel)}
         self.folds = [stmt for stmt in everything if isinstance(stmt, Reduce | Scan)]
         self.results = {dest.buffer for fold in self.folds for dest in fold.dests}
-        self.tiles = {a.buffer for s in everything if isinstance(s, TILE_STATEMENTS) for a in declared(s)}
-        self.tiles |= {access.buffer for uses in self.uses.values() for access in uses}
+        self.tiles = self.divergence.tiles
         self.placed: dict[Parallel, Placement] = {}
         self.users: dict[Buffer, list[Stmt]] = collections.defaultdict(list)
         for stmt in (*self.uses, *self.folds):
             for access in self.uses[stmt] if isinstance(stmt, Parallel) else declared(stmt):
                 self.users[access.buffer].append(stmt)
-        self.fragments = [buffer for buffer in walk.buffers(kernel.body) if buffer.space is Space.FRAGMENT]
+        fragments = (buffer for buffer in walk.buffers(kernel.body) if buffer.space is Space.FRAGMENT)
+        self.fragments = {fragment: place for place, fragment in enumerate(fragments)}
 
     def solve(self) -> None:
         self._propagate(list(self.layouts))
@@ -190,39 +192,56 @@ class _Inference:
                 if self.layouts[access.buffer].owners > 1 or (access.mode is Mode.WRITE and differs and not private):
                     yield access.buffer
 
+    def _is_per_thread(self, stmt: Stmt) -> bool:
+        """Whether it holds no tile statement, and all threads that stay in the kernel's loops come out at its end."""
+        if any(isinstance(inner, (*TILE_STATEMENTS, RingOp)) for inner in walk.statements([stmt])):
+            return False
+        return all(exit_ in self.divergence.divergent for exit_ in exits((stmt,)))
+
     def rewrite(self, body: Body) -> Body:
-        return tuple(result for stmt in body for result in self._rewrite(stmt))
+        code: list[Stmt] = []
+        for per_thread, group in itertools.groupby(body, self._is_per_thread):
+            run = tuple(group)
+            if per_thread:
+                code += self._staged(run, set(self._thread_strays(walk.statements(run))))
+            else:
+                code += (result for stmt in run for result in self._rewrite(stmt))
+        return tuple(code)
 
     def _rewrite(self, stmt: Stmt) -> Body:
         if isinstance(stmt, Parallel):
             placement = self.placed[stmt]
             spread = extended(stmt, Spread, layout=placement.layout)
-            return self._staged(spread, self._strays(stmt, placement, self.uses[stmt]), whole=True)
-        if any(isinstance(inner, TILE_STATEMENTS) for inner in walk.statements([stmt])):
-            *before, stmt = self._staged(stmt, set(self._thread_strays([stmt])), whole=False)
-            return (*before, walk.with_bodies(stmt, self.rewrite))
-        return self._staged(stmt, set(self._thread_strays(walk.statements([stmt]))), whole=True)
+            return self._staged((spread,), self._strays(stmt, placement, self.uses[stmt]))
+        copies = self._copies(stmt, set(self._thread_strays([stmt])))
+        before = [self._transfer(fragment, copy, stmt) for fragment, copy in copies.items()]
+        return (*before, walk.with_bodies(walk.Substitution({}, copies).operands(stmt), self.rewrite))
 
-    def _staged(self, stmt: Stmt, strays: set[Buffer], whole: bool) -> Body:
-        """Lets the statement (only its own operands, unless `whole`) use shared copies of some fragments."""
-        context, span = self.context, stmt.span
-        before: list[Stmt] = []
-        after: list[Stmt] = []
-        copies = {}
-        for fragment in (fragment for fragment in self.fragments if fragment in strays):
-            copy = copies[fragment] = context.temporary(
-                fragment.name, fragment.dtype, Space.SHARED, fragment.extents, span
-            )
-            context.shared_layouts[copy] = SharedLayout.widest(copy)
-            context.note(span, f"{fragment.name} passes through shared memory: other threads hold the elements needed")
-            if not (isinstance(stmt, Parallel) and overwrites(stmt, fragment)):
-                before.append(self._transfer(fragment, copy, stmt))
-            if whole and fragment in context.effects(stmt).writes:
-                after.append(self._transfer(copy, fragment, stmt))
-        if copies:
-            change = walk.Substitution({}, copies)
-            stmt = change.body([stmt])[0] if whole else change.operands(stmt)
-        return (*before, stmt, *after)
+    def _copies(self, at: Stmt, strays: set[Buffer]) -> dict[Buffer, Buffer]:
+        context, copies = self.context, {}
+        for fragment in sorted(strays, key=self.fragments.__getitem__):
+            if at in self.divergence.divergent:
+                raise UnsupportedError(
+                    f"this needs elements of {fragment.name} from threads that may have returned",
+                    at.span,
+                    "Copy the fragment to shared memory before any thread returns.",
+                )
+            copy = context.temporary(fragment.name, fragment.dtype, Space.SHARED, fragment.extents, at.span)
+            copies[fragment], context.shared_layouts[copy] = copy, SharedLayout.widest(copy)
+            why = "other threads hold the elements needed"
+            context.note(at.span, f"{fragment.name} passes through shared memory: {why}")
+        return copies
+
+    def _staged(self, run: Body, strays: set[Buffer]) -> Body:
+        """Lets the statements use shared copies of some fragments."""
+        if not strays:
+            return run
+        first, written = run[0], self.context.effects(*run).writes
+        copies = self._copies(first, strays)
+        needed = [f for f in copies if not (isinstance(first, Parallel) and overwrites(first, f))]
+        before = [self._transfer(fragment, copies[fragment], first) for fragment in needed]
+        after = [self._transfer(copy, fragment, run[-1]) for fragment, copy in copies.items() if fragment in written]
+        return (*before, *walk.Substitution({}, copies).body(run), *after)
 
     def _transfer(self, source: Buffer, dest: Buffer, at: Stmt) -> Spread:
         def assign(position: Sequence[Var]) -> Body:

@@ -10,7 +10,7 @@ from tilebridge.core import loops
 from tilebridge.core.addressing import in_bounds, is_vector
 from tilebridge.core.copy_engines import LaneEngine
 from tilebridge.core.effects import accesses
-from tilebridge.core.errors import InternalError
+from tilebridge.core.errors import InternalError, Span
 from tilebridge.core.ir import (
     ZERO,
     Atomic,
@@ -29,13 +29,13 @@ from tilebridge.core.ir import (
     select,
     walk,
 )
-from tilebridge.core.ir.scheduled import Await, Background, BlockLoop, BulkCopy, PlannedGemm, Spread
+from tilebridge.core.ir.scheduled import Await, Background, BlockLoop, BulkCopy, Lockstep, PlannedGemm, Spread
 from tilebridge.core.layout import Axis, Layout
 from tilebridge.core.layout_rules import Placement
 from tilebridge.core.passes.context import Context
 from tilebridge.core.passes.divergence import Divergence
 from tilebridge.core.passes.infer_layouts import has_side_effects
-from tilebridge.core.passes.vectorise import MEMORY, Group, can_group
+from tilebridge.core.passes.vectorise import MEMORY, Group, can_group, gains_vectors
 
 _GROUP = 32
 """The most points whose loads are in flight at once."""
@@ -71,9 +71,24 @@ class _Lowering:
                 return located(stmt.queue.wait(stmt.pending, list(dict.fromkeys(registers))), stmt)
             case BulkCopy():
                 return located(stmt.plan.queue.start(stmt, context), stmt)
+            case Lockstep():
+                return self._lockstep(stmt)
             case BlockLoop():
                 return (For(stmt.var, stmt.extent, self.body(stmt.body), span=stmt.span),)
         return (walk.with_bodies(stmt, lambda inner: self.body(inner, background)),)
+
+    def _lockstep(self, loop: Lockstep) -> Body:
+        if not gains_vectors(loop, self.context):
+            return (loop,)
+        group = Group((), self.context, self.written)
+        group.converged = False
+        return self._grouped(group, (loop,), loop.span)
+
+    def _grouped(self, group: Group, body: Body, span: Span | None) -> Body:
+        lowered = group.lower(body)
+        for way in group.ways:
+            self.context.note(span, way)
+        return lowered
 
     def _spread(self, loop: Spread, background: LaneEngine | None) -> Body:
         context, layout, thread, span = self.context, loop.layout, self.context.thread, loop.span
@@ -88,10 +103,9 @@ class _Lowering:
         if not spaces.isdisjoint(MEMORY) and can_group(loop.body, loop.vars):
             group = Group(inner, context, self.written)
             group.background = background
-            body = group.lower(body)
-            for way in group.ways:
-                context.note(span, way)
+            body = self._grouped(group, body, span)
         else:
+            body = walk.transform(body, lambda stmt: self._lockstep(stmt) if isinstance(stmt, Lockstep) else None)
             body = loops.unrolled(inner, body, span)
         for counter in reversed(outer):
             body = (For(counter, const(counter.high + 1), body, unroll=Space.FRAGMENT in spaces, span=span),)
@@ -165,6 +179,8 @@ class _Flatten(walk.Substitution):
 
     def statement(self, original: Stmt) -> Body:
         stmt = self.operands(original)
+        if isinstance(stmt, Lockstep):
+            return (For(stmt.var, stmt.extent, stmt.body, stmt.unroll, span=stmt.span),)
         if not isinstance(stmt, Store | Atomic) or self.context.is_flat(stmt.buffer):
             return (stmt,)
         if isinstance(stmt, Atomic) and stmt.width > 1:

@@ -55,12 +55,15 @@ class _State:
     touches: tuple[Touch, ...] = ()
     spinning: bool = False
     """A thread may hold a lock that another waits for, so the threads must not wait for each other."""
+    paired: bool = False
+    """Some threads have entered a role with barriers of its own, and may wait there for those of the next role."""
 
     def __or__(self, other: _State) -> _State:
-        return _State(tuple(dict.fromkeys(self.touches + other.touches)), self.spinning or other.spinning)
+        joined = tuple(dict.fromkeys(self.touches + other.touches))
+        return _State(joined, self.spinning or other.spinning, self.paired or other.paired)
 
     def renamed(self, values: dict[Var, Expr]) -> _State:
-        return _State(tuple(touch.renamed(values) for touch in self.touches), self.spinning)
+        return _State(tuple(touch.renamed(values) for touch in self.touches), self.spinning, self.paired)
 
 
 def place_barriers(kernel: Kernel, context: Context) -> Kernel:
@@ -119,11 +122,11 @@ class _Placer:
 
     def _is_rival(self, earlier: Touch, later: Touch, spinning: bool) -> bool:
         """Whether it is this pass's job to order the two."""
-        if spinning and earlier.agent.key is later.agent.key is PER_THREAD:
-            return False
-        own = earlier.by_engine or later.by_engine or later.buffer in self.context.own_buffers
+        if earlier.by_tile or later.by_tile:
+            return True
         reused = later.buffer.space is Space.SHARED and earlier.buffer.storage is not later.buffer.storage
-        return self.context.options.automatic_barriers or own or reused
+        ours = self.context.options.automatic_barriers or later.buffer in self.context.own_buffers or reused
+        return ours and not spinning
 
     @staticmethod
     def _is_handover(earlier: Touch, later: Touch) -> bool:
@@ -141,7 +144,8 @@ class _Placer:
         """Cuts a store in two if it overwrites what other threads read in the same statement."""
         if isinstance(stmt, Store) and stmt.buffer in self.context.effects(stmt).reads:
             *reads, write = self._touches(stmt, agent).touches or [None]
-            shifted = tuple(read for read in reads if read and write and read.indices != write.indices)
+            common = not any(map(self.divergence.varies, stmt.indices))
+            shifted = tuple(read for read in reads if read and write and (common or read.indices != write.indices))
             if write and stmt.buffer.space is write.buffer.space and self._meets(_State(shifted), _State((write,))):
                 value = Var("value", stmt.value.dtype)
                 self.context.varying.add(value)
@@ -164,9 +168,14 @@ class _Placer:
             return (stmt,), state | self._touches(stmt, agent)
         uniform = isinstance(stmt, If | For | While) and not self._splits(stmt)
         new = self._touches(walk.with_bodies(stmt, lambda _: ()) if uniform else stmt, agent)
-        before: Body = (self._barrier(state, stmt),) if self._meets(state, new) else ()
+        is_role = not uniform and any(isinstance(inner, Barrier) and inner.count for inner in walk.statements([stmt]))
+        waits = not (is_role and state.paired) and self._meets(state, new)
+        before: Body = (self._barrier(state, stmt),) if waits else ()
         state = _State() if before else state
-        if isinstance(stmt, If):
+        if is_role:
+            placed: Body = (stmt,)
+            state |= new | _State(paired=True)
+        elif isinstance(stmt, If):
             placed, state = self._branch(stmt, state | self._touches(If(stmt.condition, ()), agent), agent)
         elif isinstance(stmt, For | While) and uniform:
             placed, state = self._loop(stmt, state | new, agent)

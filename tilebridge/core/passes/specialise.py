@@ -42,7 +42,6 @@ def specialise(kernel: Kernel, context: Context) -> Kernel:
         shape, strides, base = change.field((buffer.shape, buffer.strides, buffer.base))
         buffers[buffer] = dataclasses.replace(buffer, shape=shape, strides=strides, base=base)
         context.origins[buffers[buffer]] = buffer
-    change.buffers = buffers
     grid = change.field(kernel.grid)
     blocks = tuple(_rebind(var, extent, change) for var, extent in zip(kernel.blocks, grid, strict=True))
     return dataclasses.replace(kernel, grid=grid, blocks=blocks, body=_refine(kernel.body, change))

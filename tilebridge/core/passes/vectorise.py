@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Sequence
 from tilebridge.core import loops
 from tilebridge.core.addressing import in_bounds, throughout, vector_width
 from tilebridge.core.copy_engines import LaneEngine, WaveAccess
+from tilebridge.core.effects import accesses
 from tilebridge.core.errors import Span
 from tilebridge.core.ir import (
     FALSE,
@@ -44,6 +45,7 @@ from tilebridge.core.ir import (
     walk,
 )
 from tilebridge.core.ir.dtypes import boolean
+from tilebridge.core.ir.scheduled import Lockstep
 from tilebridge.core.passes.context import Context
 from tilebridge.core.passes.divergence import varies
 
@@ -63,6 +65,14 @@ def can_group(body: Body, counters: Sequence[Var]) -> bool:
             return False
         differing.update(walk.bound(stmt) if differs or isinstance(stmt, Atomic) else ())
     return True
+
+
+def gains_vectors(loop: Lockstep, context: Context) -> bool:
+    """Whether it is worth running the iterations together, and no barrier has come between their statements."""
+    if not all(isinstance(stmt, Let | Store | If) for stmt in walk.statements(loop.body)):
+        return False
+    regions = [access.region for access in accesses(loop.body) if access.buffer.space in MEMORY]
+    return any(vector_width(r.buffer, context.offset(r.buffer, r.origin), loop.var, context) > 1 for r in regions)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,10 +121,18 @@ class Group:
                     self._store(stmt, mask)
                 case Atomic():
                     self._atomic(stmt, mask)
+                case Lockstep() if gains_vectors(stmt, self.context):
+                    self._together(stmt, mask)
                 case If() | For():
                     self._control(stmt, mask)
         code, self.code = self.code, outer
         return tuple(code)
+
+    def _together(self, loop: Lockstep, mask: Expr) -> None:
+        """The iterations join the group as further points."""
+        counters, self.counters = self.counters, [*self.counters, loop.var]
+        self.code += self.lower(loop.body, mask)
+        self.counters = counters
 
     def _control(self, stmt: If | For, mask: Expr) -> None:
         head = stmt.condition if isinstance(stmt, If) else stmt.extent
@@ -271,7 +289,10 @@ class Group:
         value = self._fetched(store.value, mask)
         if store.buffer.space not in MEMORY:
             stmt = Store(store.buffer, indices, value, span=self.span)
-            self._each(self._among(value, mask, *indices), loops.guarded(mask, [stmt], self.span))
+            is_variable = store.buffer.space is Space.LOCAL and not self.context.is_flat(store.buffer)
+            accumulates = is_variable and store.buffer[indices] in walk.loads([value])
+            counters = self.counters if accumulates else self._among(value, mask, *indices)
+            self._each(counters, loops.guarded(mask, [stmt], self.span))
             return
         site = self._site(store.buffer, indices, mask, self._among(value))
         name = store.buffer.name
