@@ -10,6 +10,7 @@ from tilebridge.backends import sim
 
 EXAMPLES = sorted((Path(__file__).parents[1] / "examples" / "atomics").glob("[!_]*.py"))
 LARGE = {
+    "attention_backward": {"heads": 24, "length": 1024, "depth": 128, "causal": False},
     "histogram": {"length": 3_000_001},
     "look_back_scan": {"length": 3_000_001},
     "message_passing": {"stations": 6000},
@@ -21,7 +22,10 @@ LARGE = {
 def check(run, path, **sizes):
     kernel, arguments, expected = runpy.run_path(str(path))["case"](**sizes)
     run(kernel, *arguments)
-    np.testing.assert_array_equal(arguments[-1], expected)
+    if path.stem == "attention_backward":
+        np.testing.assert_allclose(arguments[-3:], expected, rtol=5e-3, atol=5e-3)
+    else:
+        np.testing.assert_array_equal(arguments[-1], expected)
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)

@@ -6,10 +6,13 @@ import abc
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
-from tilebridge.core.ir import AtomicOp, Body, Buffer, Copy, Expr, Run, Stmt, Var
+from tilebridge.core import loops
+from tilebridge.core.effects import Access, Mode, declared
+from tilebridge.core.ir import AtomicOp, Body, Buffer, Copy, Eviction, Expr, Issue, Region, Run, Stmt, Var
 from tilebridge.core.matrix_units import Queue
 
 if TYPE_CHECKING:
+    from tilebridge.core.ir.scheduled import BulkCopy
     from tilebridge.core.passes.context import Context
 
 
@@ -27,10 +30,35 @@ class Signals(abc.ABC):
         """Returns once the phase of this parity is over. On a new signal, that of parity 1 is."""
 
 
+@dataclass(frozen=True, eq=False)
+class Sending(Issue):
+    """An instruction that writes to the run of global memory that is its last operand."""
+
+
+@declared.register
+def _sent(stmt: Sending) -> list[Access]:
+    run = stmt.operands[-1]
+    assert isinstance(run, Run)
+    return [Access(Region(run.buffer, (run.offset,), (run.count,)), Mode.WRITE)]
+
+
+class BulkQueue(Queue):
+    """How the bulk copies that no producer makes are started and awaited."""
+
+    signals: tuple[Buffer, ...] = ()
+    """The shared buffers that it needs for the whole kernel."""
+
+    def start(self, copy: BulkCopy, context: Context) -> Body:
+        """What all threads run."""
+        return loops.guarded(context.thread.equals(0), (*copy.plan.issue(copy, None, context), *self.commit()))
+
+
 @dataclass(frozen=True, kw_only=True)
 class BulkPlan(abc.ABC):
     summary: str
     """For `explain()`."""
+    queue: BulkQueue
+    """The engine's `stores`, unless a pass has chosen another."""
     prepare: Body = ()
     """Worth running once, on one thread, at the kernel's start."""
 
@@ -43,12 +71,14 @@ class BulkEngine(abc.ABC):
     """Copies a whole box between global and shared memory on one thread's request."""
 
     signals: Signals
-    stores: Queue
+    stores: BulkQueue
     """Its wait frees the source of a store. The data is in global memory by the end of the kernel."""
     fence: Body
     """What threads that wrote shared memory must run before the barrier that hands it to the engine."""
     group_threads: int
     """The size of a group of threads that can be given a role of its own."""
+    suits_roles: bool = True
+    """Whether a pipeline should get a producer role, or else have one of its own threads start the copies."""
 
     @abc.abstractmethod
     def plan(self, copy: Copy, context: Context, combine: AtomicOp | None = None) -> BulkPlan | str:
@@ -69,6 +99,10 @@ class LaneEngine(Queue):
     @abc.abstractmethod
     def copy(self, dest: Run, source: Run, mask: Expr) -> Stmt:
         """Where `mask` is false, it writes zeros."""
+
+    def evicting(self, eviction: Eviction) -> LaneEngine:
+        """The same engine, with a hint for the cache if it takes one."""
+        return self
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,8 @@
 """Simulates a program on a machine with only the given tables."""
 
-from tilebridge.core.lowering import lower
-
 from tilebridge.backends.sim.plugin import interpret
 from tilebridge.core.ir import Guards
+from tilebridge.core.lowering import lower
 from tilebridge.core.options import Options
 from tilebridge.core.target import Machine, Target
 from tilebridge.runtime.compiler import to_program

@@ -19,14 +19,13 @@ from tilebridge.core.ir.dtypes import (
     float16,
     float32,
     float64,
-    int64,
     uint8,
     uint16,
     uint32,
     uint64,
     unsigned,
 )
-from tilebridge.core.passes.atomics import extremum_by_integers
+from tilebridge.core.passes.atomics import Peek, extremum_by_integers
 from tilebridge.core.target import AtomicRule, Target
 
 _MEMORY = frozenset({Space.GLOBAL, Space.SHARED})
@@ -100,7 +99,8 @@ def _form(stmt: Atomic) -> str:
     operation = _OPERATIONS.get(stmt.op, stmt.op.value)
     if stmt.op not in _ARITHMETIC:
         return f".{operation}.b{dtype.bits}"
-    kind = ptx_type(uint64 if dtype is int64 and stmt.op is AtomicOp.ADD else dtype)
+    # There is no add.s64, and only for add.u32 does the assembler count the lanes that add 1 to one address.
+    kind = ptx_type(unsigned(dtype.bits) if dtype.is_integer and stmt.op is AtomicOp.ADD else dtype)
     return f".{operation}{'.noftz' * (dtype.bits == 16)}{vector}.{kind}{'x2' * (packed == 2)}"
 
 
@@ -130,7 +130,8 @@ def _cell(printer: Printer, stmt: Atomic) -> Term:
 
 def atomic(printer: Printer, stmt: Atomic, results: Sequence[str]) -> None:
     fence, order = _ordering(stmt)
-    qualifiers = f".{order}.{_SCOPES[stmt.scope]}"
+    # At block scope a load may be served by the multiprocessor's own cache.
+    qualifiers = f".{order}.{_SCOPES[Scope.BLOCK if isinstance(stmt, Peek) else stmt.scope]}"
     if stmt.op is AtomicOp.CAS and stmt.buffer.dtype.bits == 8:
         _assign(printer, stmt, _byte_cas(printer, stmt, fence, qualifiers), results)
         return

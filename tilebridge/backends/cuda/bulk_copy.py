@@ -1,7 +1,12 @@
-"""The copy engines of a target. This file holds the bulk engine, TMA; `warp_copies` holds the others."""
+"""The copy engines of a target. This file holds the bulk engine, TMA; `warp_copies` holds the others.
+
+One function decides for loads, stores and reductions alike. It prefers the 1D copy, which needs no descriptor but
+clips nothing, and then the tensor copy.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,13 +15,17 @@ from tilebridge.backends.cuda import instructions as ptx
 from tilebridge.backends.cuda.warp_copies import AsyncCopies, MatrixMoves
 from tilebridge.backends.cuda.wgmma import GROUP_THREADS
 from tilebridge.core import loops
-from tilebridge.core.copy_engines import BulkEngine, BulkPlan, CopyEngine, Signals
+from tilebridge.core.addressing import in_bounds
+from tilebridge.core.copy_engines import BulkEngine, BulkPlan, BulkQueue, CopyEngine, Sending, Signals
 from tilebridge.core.ir import (
+    TRUE,
     AtomicOp,
     Body,
     Buffer,
     Copy,
     Descriptor,
+    DType,
+    Eviction,
     Expr,
     Issue,
     Region,
@@ -27,8 +36,9 @@ from tilebridge.core.ir import (
     minimum,
     static,
 )
-from tilebridge.core.layout import SWIZZLE_ROWS
-from tilebridge.core.matrix_units import Queue
+from tilebridge.core.ir.dtypes import float64, int64
+from tilebridge.core.layout import SWIZZLE_ROWS, SharedLayout
+from tilebridge.core.passes.atomics import COMBINERS
 from tilebridge.core.passes.context import Context
 from tilebridge.core.target import Target
 
@@ -54,7 +64,7 @@ class _Mbarriers(Signals):
         return (Issue(ptx.MbarrierWait(), (signal, parity)),)
 
 
-class _BulkGroups(Queue):
+class _BulkGroups(BulkQueue):
     def wait(self, pending: int, registers: Sequence[Buffer]) -> Body:
         return (Issue(ptx.BulkWait(pending, reads_only=True)),)
 
@@ -65,6 +75,48 @@ class _BulkGroups(Queue):
 def _sides(copy: Copy) -> tuple[Region, Region]:
     """The global region, and the shared one."""
     return (copy.source, copy.dest) if copy.source.buffer.space is Space.GLOBAL else (copy.dest, copy.source)
+
+
+def _can_reduce(op: AtomicOp, dtype: DType) -> bool:
+    """PTX ISA, "cp.reduce.async.bulk", to global memory."""
+    if op in (AtomicOp.ADD, AtomicOp.MIN, AtomicOp.MAX) and dtype.is_float:
+        return dtype.bits == 16 or (dtype.bits > 16 and op is AtomicOp.ADD)
+    return op in COMBINERS and dtype.is_integer and dtype.bits >= 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinearPlan(BulkPlan):
+    combine: AtomicOp | None
+
+    def issue(self, copy: Copy, signal: Run | None, context: Context) -> Body:
+        count = math.prod(copy.dest.extents)
+        far, near = (Run(context.flat(r.buffer), context.offset(r.buffer, r.origin), count) for r in _sides(copy))
+        size = count * near.buffer.dtype.bytes
+        if signal is None:
+            return (Sending(ptx.BulkStore(size, self.combine, copy.eviction), (near, far)),)
+        return (Issue(ptx.BulkLoad(size, copy.eviction), (near, far, signal)),)
+
+
+def _is_contiguous(region: Region) -> bool:
+    axes = enumerate(zip(region.extents, region.buffer.strides, strict=True))
+    return all(extent == 1 or static(stride) == math.prod(region.extents[a + 1 :]) for a, (extent, stride) in axes)
+
+
+def _linear_obstacle(region: Region, tile: Region, context: Context) -> str | None:
+    tensor, size = region.buffer, region.buffer.dtype.bytes
+    if context.shared_layout(tile.buffer).span:
+        return f"{tile.buffer.name} is swizzled"
+    if math.prod(region.extents) * size % _UNIT:
+        return f"its size is no multiple of {_UNIT} bytes"
+    for side in (region, tile):
+        start = SharedLayout().offset(side.buffer, side.origin)
+        if not _is_contiguous(side):
+            return f"its part of {side.buffer.name} is not contiguous"
+        if context.alignment(side.buffer) < _UNIT or start.divisor * size % _UNIT:
+            return f"its part of {side.buffer.name} is not known to start at a multiple of {_UNIT} bytes"
+    last = [start + (extent - 1) for start, extent in zip(region.origin, region.extents, strict=True)]
+    inside = in_bounds(tensor, region.origin) & in_bounds(tensor, last)
+    return None if inside is TRUE else f"it may reach outside {tensor.name}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,14 +137,16 @@ class TensorPlan(BulkPlan):
         # A box this far out holds nothing of the tensor, so clamping changes nothing.
         at = [maximum(minimum(origin[axis], _LARGEST_COORDINATE), -_LARGEST_COORDINATE - 1) for axis in self.axes]
         if signal is None:
-            issue = Issue(ptx.TensorStore(len(at), self.combine), (shared, self.descriptor, *at))
+            issue = Issue(ptx.TensorStore(len(at), self.combine, copy.eviction), (shared, self.descriptor, *at))
         else:
-            issue = Issue(ptx.TensorLoad(len(at)), (shared, self.descriptor, signal, *at))
+            issue = Issue(ptx.TensorLoad(len(at), copy.eviction), (shared, self.descriptor, signal, *at))
         return loops.unrolled(steps, [issue])
 
 
 def _tensor_obstacle(region: Region, axes: Sequence[int], storing: bool, context: Context) -> str | None:
     tensor, size = region.buffer, region.buffer.dtype.bytes
+    if tensor.base and tensor.base.dtype is not tensor.dtype:
+        return f"{tensor.name} is a view of another dtype"
     if len(axes) > _MOST_AXES:
         return f"{tensor.name} has more than {_MOST_AXES} axes"
     if static(tensor.strides[-1]) != 1 or region.extents[-1] == 1:
@@ -143,29 +197,47 @@ class Tma(BulkEngine):
 
     def __init__(self, target: Target) -> None:
         self.target = target
+        # On the newer targets that have TMA but no wgmma, extra roles have never been measured to help.
+        self.suits_roles = "wgmma" in target.features
 
     def share_registers(self, count: int, increase: bool) -> Body | None:
         return (Issue(ptx.SetRegisters(count, increase)),) if "setmaxnreg" in self.target.features else None
 
     def plan(self, copy: Copy, context: Context, combine: AtomicOp | None = None) -> BulkPlan | str:
         region, tile = _sides(copy)
-        tensor, storing = region.buffer, region is copy.dest
+        dtype, kind = region.buffer.dtype, "reduction" if combine else "store" if region is copy.dest else "load"
         if not (copy.bulk and context.options.bulk_copies):
-            return "no TMA: it is turned off"
-        if tensor.dtype is not tile.buffer.dtype or not region.shape:
-            return "no TMA: the copy converts its elements, or has only one"
-        last = len(tensor.shape) - 1
+            return f"no TMA: it is turned off for this {'kernel' if copy.bulk else 'copy'}"
+        if dtype is not tile.buffer.dtype or not region.shape:
+            return "no TMA: the copy converts its elements" if region.shape else "no TMA: the copy has one element"
+        if combine and not _can_reduce(combine, dtype):
+            return f"no TMA: it cannot {combine.value} {dtype}"
+        hint = "" if copy.eviction is Eviction.NORMAL else f", {copy.eviction.value}"
+        obstacle = _linear_obstacle(region, tile, context)
+        if obstacle is None:
+            summary = f"1D bulk {kind} of {math.prod(region.extents) * dtype.bytes} bytes{hint}"
+            return LinearPlan(summary=summary, queue=self.stores, combine=combine)
+        plan = self._tensor_plan(copy, context, combine)
+        if isinstance(plan, str):
+            return f"no TMA: {plan} (no 1D form: {obstacle})"
+        return dataclasses.replace(plan, summary=f"TMA {kind} of {plan.summary}{hint} (no 1D form: {obstacle})")
+
+    def _tensor_plan(self, copy: Copy, context: Context, combine: AtomicOp | None) -> TensorPlan | str:
+        region, tile = _sides(copy)
+        tensor, last = region.buffer, len(region.extents) - 1
+        if combine is AtomicOp.ADD and tensor.dtype in (float64, int64):
+            return f"a tensor copy cannot add {tensor.dtype}"
         trivial = [
             static(n) == 1 and static(at) == 0 and e == 1
             for n, at, e in zip(tensor.shape, region.origin, region.extents, strict=True)
         ]
         axes = tuple(axis for axis in range(last, -1, -1) if axis == last or not trivial[axis])
-        if obstacle := _tensor_obstacle(region, axes, storing, context):
-            return f"no TMA: {obstacle}"
+        if obstacle := _tensor_obstacle(region, axes, region is copy.dest, context):
+            return obstacle
         span = context.shared_layout(tile.buffer).span
         box = _box(tile, span)
         if box is None:
-            return f"no TMA: this part of {tile.buffer.name} is not made of aligned, contiguous boxes"
+            return f"this part of {tile.buffer.name} is not made of aligned, contiguous boxes"
         sides = iter(box)
         extents = [1 if extent == 1 else next(sides) for extent in region.extents]
         descriptor = Descriptor(
@@ -176,16 +248,17 @@ class Tma(BulkEngine):
             tuple(extents[axis] for axis in axes),
             span,
         )
-        if tensor.base and tensor.base.dtype is not tensor.dtype:
-            return f"no TMA: {tensor.name} is a view of another dtype"
-        kind = "reduction" if combine else "store" if storing else "load"
-        summary = f"TMA {kind} of {' x '.join(map(str, box))} boxes" + (f", {span}-byte swizzle" if span else "")
-        prepare = (Issue(ptx.PrefetchDescriptor(), (descriptor,)),)
-        return TensorPlan(summary=summary, prepare=prepare, descriptor=descriptor, axes=axes, box=box, combine=combine)
+        return TensorPlan(
+            summary=f"{' x '.join(map(str, box))} boxes" + (f", {span}-byte swizzle" if span else ""),
+            queue=self.stores,
+            prepare=(Issue(ptx.PrefetchDescriptor(), (descriptor,)),),
+            descriptor=descriptor,
+            axes=axes,
+            box=box,
+            combine=combine,
+        )
 
 
 def copy_engines(target: Target) -> Sequence[CopyEngine]:
     engines = {"bulk_copy": Tma(target), "cp_async": AsyncCopies(), "ldmatrix": MatrixMoves(target)}
-    # On the newer targets that have TMA but no wgmma, extra roles have never been measured to help.
-    usable = target.features - (set() if "wgmma" in target.features else {"bulk_copy"})
-    return [engine for feature, engine in engines.items() if feature in usable]
+    return [engine for feature, engine in engines.items() if feature in target.features]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tilebridge.core.ir import AtomicOp, DType, Instruction
+from tilebridge.core.ir import AtomicOp, DType, Eviction, Instruction
 
 
 @dataclass(frozen=True)
@@ -87,6 +87,7 @@ class AsyncCopy(Instruction):
     """
 
     size: int
+    eviction: Eviction = Eviction.NORMAL
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,7 @@ class TensorLoad(Instruction):
     """
 
     rank: int
+    eviction: Eviction = Eviction.NORMAL
 
 
 @dataclass(frozen=True)
@@ -120,6 +122,30 @@ class TensorStore(Instruction):
 
     rank: int
     reduce: AtomicOp | None = None
+    eviction: Eviction = Eviction.NORMAL
+
+
+@dataclass(frozen=True)
+class BulkLoad(Instruction):
+    """`cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes` of `size` bytes.
+
+    Operands: a shared run, a global run, and the mbarrier.
+    """
+
+    size: int
+    eviction: Eviction = Eviction.NORMAL
+
+
+@dataclass(frozen=True)
+class BulkStore(Instruction):
+    """`cp.async.bulk.global.shared::cta.bulk_group` of `size` bytes, or with `reduce`, `cp.reduce.async.bulk`.
+
+    Operands: a shared run, and a global run whose dtype is that of the reduction.
+    """
+
+    size: int
+    reduce: AtomicOp | None = None
+    eviction: Eviction = Eviction.NORMAL
 
 
 @dataclass(frozen=True)

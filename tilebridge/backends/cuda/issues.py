@@ -9,8 +9,10 @@ from tilebridge.backends.cuda.dialect import ptx_type
 from tilebridge.backends.cuda.ptx import Operand, Registers, inline
 from tilebridge.core.cfamily import TYPE_NAMES, Printer, Term, call, choose, literal, verbatim
 from tilebridge.core.errors import UnsupportedError
-from tilebridge.core.ir import Descriptor, DType, Expr, Instruction, Issue, Run, Space, address
-from tilebridge.core.ir.dtypes import float32, int32, uint32
+from tilebridge.core.ir import AtomicOp, Descriptor, DType, Eviction, Expr, Instruction, Issue, Run, Space, address
+from tilebridge.core.ir.dtypes import float32, int32, uint32, unsigned
+
+_INWARDS = "shared::cluster.global.mbarrier::complete_tx::bytes"
 
 
 def _operand(printer: Printer, operand: Expr | Run | Descriptor, accumulates: bool) -> Operand:
@@ -23,7 +25,7 @@ def _operand(printer: Printer, operand: Expr | Run | Descriptor, accumulates: bo
     if buffer.space is Space.SHARED:
         return printer.term(address(buffer, operand.offset), uint32)
     if buffer.space is Space.GLOBAL:
-        return printer.pointer_to(buffer, operand.offset)
+        return call("(const void*)__cvta_generic_to_global", (printer.pointer_to(buffer, operand.offset),), None)
     word = buffer.dtype if accumulates and buffer.dtype.bits == 32 else uint32
     pointer = printer.pointer_to(buffer, operand.offset, None if word is buffer.dtype else TYPE_NAMES[word])
     return Registers(pointer, max(operand.count * buffer.dtype.bytes // 4, 1), word)
@@ -76,21 +78,43 @@ def _matrix_text(op: Instruction, operands: list[Operand]) -> str | None:
     return None
 
 
-def _copy_text(op: Instruction) -> str | None:
+def _evicting(mnemonic: str, operands: str, eviction: Eviction, suffix: str = "") -> str:
+    if eviction is Eviction.NORMAL:
+        return f"{mnemonic}{suffix} {operands};"
+    policy = f".reg .b64 policy; createpolicy.fractional.L2::{eviction.value}.b64 policy, 1.0;"
+    return f"{{{policy} {mnemonic}.L2::cache_hint{suffix} {operands}, policy;}}"
+
+
+def _reduction(op: AtomicOp, dtype: DType) -> str:
+    if op not in (AtomicOp.ADD, AtomicOp.MIN, AtomicOp.MAX):
+        return f".{op.value}.b{dtype.bits}"
+    if op is AtomicOp.ADD:
+        return f".add{'.noftz' * (dtype.bits == 16)}.{ptx_type(unsigned(dtype.bits) if dtype.is_integer else dtype)}"
+    return f".{op.value}.{ptx_type(dtype)}"
+
+
+def _copy_text(op: Instruction, first: object) -> str | None:
     match op:
         case isa.AsyncCopy():
-            return f"cp.async.{'cg' if op.size == 16 else 'ca'}.shared.global [$0], [$1], {op.size}, $2;"
+            mnemonic = f"cp.async.{'cg' if op.size == 16 else 'ca'}.shared.global"
+            return _evicting(mnemonic, f"[$0], [$1], {op.size}, $2", op.eviction)
         case isa.AsyncCopyCommit():
             return "cp.async.commit_group;"
         case isa.AsyncCopyWait():
             return f"cp.async.wait_group {op.pending};"
+        case isa.BulkLoad():
+            return _evicting(f"cp.async.bulk.{_INWARDS}", f"[$0], [$1], {op.size}, [$2]", op.eviction)
+        case isa.BulkStore() if isinstance(first, Run):
+            start, operation = ("cp.reduce", _reduction(op.reduce, first.buffer.dtype)) if op.reduce else ("cp", "")
+            mnemonic = f"{start}.async.bulk.global.shared::cta.bulk_group"
+            return _evicting(mnemonic, f"[$1], [$0], {op.size}", op.eviction, operation)
         case isa.TensorLoad():
-            mnemonic = f"cp.async.bulk.tensor.{op.rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-            return f"{mnemonic} [$0], [$1, {_coordinates(3, op.rank)}], [$2];"
+            operands = f"[$0], [$1, {_coordinates(3, op.rank)}], [$2]"
+            return _evicting(f"cp.async.bulk.tensor.{op.rank}d.{_INWARDS}", operands, op.eviction)
         case isa.TensorStore():
             start, operation = ("cp.reduce", f".{op.reduce.value}") if op.reduce else ("cp", "")
             mnemonic = f"{start}.async.bulk.tensor.{op.rank}d.global.shared::cta{operation}.bulk_group"
-            return f"{mnemonic} [$1, {_coordinates(2, op.rank)}], [$0];"
+            return _evicting(mnemonic, f"[$1, {_coordinates(2, op.rank)}], [$0]", op.eviction)
         case isa.PrefetchDescriptor():
             return "prefetch.tensormap [$0];"
         case isa.BulkCommit():
@@ -119,15 +143,14 @@ def issue(printer: Printer, stmt: Issue) -> Term:
     op = stmt.instruction
     accumulates = isinstance(op, isa.Mma | isa.Wgmma | isa.PinRegisters)
     operands = [_operand(printer, operand, accumulates and not place) for place, operand in enumerate(stmt.operands)]
-    text = _copy_text(op) or _mbarrier_text(op) or _matrix_text(op, operands)
+    text = _copy_text(op, next(iter(stmt.operands), None)) or _mbarrier_text(op) or _matrix_text(op, operands)
     if text is None:
         raise UnsupportedError(f"CUDA has no instruction {type(op).__name__}", stmt.span)
     if operands and isinstance(first := operands[0], Registers):
         operands[0] = dataclasses.replace(first, access="=" if isinstance(op, isa.LoadMatrix) else "+")
     if isinstance(op, isa.AsyncCopy):
-        source, wanted = operands[1], stmt.operands[2]
-        assert isinstance(source, Term) and isinstance(wanted, Expr)
-        operands[1] = call("(const void*)__cvta_generic_to_global", (source,), None)
+        wanted = stmt.operands[2]
+        assert isinstance(wanted, Expr)
         operands[2] = choose(printer.term(wanted), literal(op.size), literal(0))
     name = "".join(f"_{c.lower()}" if c.isupper() else c for c in type(op).__name__).lstrip("_")
     return inline(printer.dialect, text, *operands, kind="ordered" if isinstance(op, isa.Mma) else "memory", name=name)

@@ -1,4 +1,4 @@
-"""Lane exchanges. PTX ISA, "shfl.sync": every mode moves 32 bits."""
+"""Lane exchanges and votes. PTX ISA, "shfl.sync" and "vote.sync": every mode moves 32 bits."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ def lane_mask(printer: Printer, mask: Expr | None) -> Term:
 
 
 def shuffle(printer: Printer, stmt: Shuffle) -> Term:
+    if stmt.mode is ShuffleMode.BALLOT:
+        return call("__ballot_sync", (lane_mask(printer, stmt.mask), printer.term(stmt.value > 0)), uint32)
     lane = stmt.lane
     if stmt.mode is not ShuffleMode.INDEX and (lane.low < 0 or lane.high >= printer.lanes):
         # The instruction reads five bits of the distance, and anything beyond them leaves the group.

@@ -60,6 +60,11 @@ COMBINERS = {
 _REQUIRED = AtomicRule({AtomicOp.CAS}, {uint32}, {Space.GLOBAL, Space.SHARED})
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Peek(Atomic):
+    """A relaxed load that may give an older value of the cell. A backend may serve it from a cache that lags behind."""
+
+
 def find_rule(machine: Machine, op: AtomicOp, dtype: DType, space: Space, width: int = 1) -> AtomicRule | None:
     rules = (*machine.atomics, _REQUIRED)
     return next(
@@ -158,6 +163,21 @@ def swap_loop(stmt: Atomic, word: DType, can_load: bool) -> Body:
     return (*lets, *_retrying(stmt, word, attempts, elements))
 
 
+def _by_sign(stmt: Atomic, bits: Expr) -> tuple[Expr, Atomic, Atomic]:
+    """Whether a float's sign bit is clear, and the integer update for each of the two cases."""
+    signed, (offset,) = DTYPES[f"int{bits.dtype.bits}"], stmt.indices
+    opposite = AtomicOp.MIN if stmt.op is AtomicOp.MAX else AtomicOp.MAX
+    forwards = _step(stmt, stmt.op, _view(stmt.buffer, signed), offset, bitcast(bits, signed))
+    return bitcast(bits, signed) >= 0, forwards, _step(stmt, opposite, _view(stmt.buffer, bits.dtype), offset, bits)
+
+
+def extremum_of_numbers(stmt: Atomic) -> Body:
+    """What is left of `extremum_by_integers` with no mask, no result, and no NaN on either side."""
+    test, *steps = _by_sign(stmt, bitcast(stmt.values[0], unsigned(stmt.buffer.dtype.bits)))
+    then, otherwise = ((dataclasses.replace(step, results=()),) for step in steps)
+    return (If(test, then, otherwise, span=stmt.span),)
+
+
 def extremum_by_integers(stmt: Atomic) -> Body:
     """A rule's `lower` for float MIN and MAX, on a target that has them, and CAS, for integers of the same size.
 
@@ -168,21 +188,17 @@ def extremum_by_integers(stmt: Atomic) -> Body:
     lets, stmt = with_operands_fixed(stmt)
     dtype, span, (offset,), (value,) = stmt.buffer.dtype, stmt.span, stmt.indices, stmt.values
     word, signed, is_max = unsigned(dtype.bits), DTYPES[f"int{dtype.bits}"], stmt.op is AtomicOp.MAX
-    words, integers = _view(stmt.buffer, word), _view(stmt.buffer, signed)
     bits = Var("bits", word)
     losing = const(-1 if is_max else signed.limits[1], word)
     lets.append(Let(bits, select(apply(Op.ISNAN, value), losing, bitcast(value, word)), span=span))
 
     def attempts(seen: Buffer) -> Body:
-        forwards = _step(stmt, stmt.op, integers, offset, bitcast(bits, signed))
-        backwards = _step(stmt, AtomicOp.MIN if is_max else AtomicOp.MAX, words, offset, bits)
-        arms = [
-            (step, Store(seen, (ZERO,), bitcast(step.results[0], word), span=span)) for step in (forwards, backwards)
-        ]
+        test, *steps = _by_sign(stmt, bits)
+        arms = [(step, Store(seen, (ZERO,), bitcast(step.results[0], word), span=span)) for step in steps]
         limit = bitcast(const(float("inf" if is_max else "-inf"), dtype), signed if is_max else word)
-        swap = _step(stmt, AtomicOp.CAS, words, offset, bits, seen[0])
+        swap = _step(stmt, AtomicOp.CAS, steps[1].buffer, offset, bits, seen[0])
         body = (
-            If(bitcast(bits, signed) >= 0, *arms, span=span),
+            If(test, *arms, span=span),
             If(bitcast(seen[0], limit.dtype) <= limit, (Break(span=span),), span=span),
             swap,
             If(swap.results[0].equals(seen[0]), (Break(span=span),), span=span),

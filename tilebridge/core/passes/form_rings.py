@@ -67,7 +67,7 @@ def _depth(stream: Stream, context: Context) -> int:
 def _bulk_plans(kernel: Kernel, streams: list[Stream], context: Context) -> dict[Copy, BulkPlan]:
     """The plans of the streams that a loading role would take, or none if there should be no such role."""
     engine, loop = context.bulk_engine, next(stream.loop for stream in streams if stream.loop)
-    if engine is None:
+    if engine is None or not engine.suits_roles:
         return {}
     if not context.options.warp_specialize:
         context.note(loop.span, "no producer role: warp specialisation is turned off")

@@ -5,6 +5,7 @@ In the element and vector forms each thread that reaches the call acts. The tile
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -35,6 +36,7 @@ class _Request:
     scope: ir.Scope
     returns: bool
     mask: object
+    bulk: bool = False
 
     @property
     def name(self) -> str:
@@ -77,8 +79,9 @@ def _act(request: _Request, tile: Tile, indices: Indices, operands: Sequence[obj
     expected = converted.pop(0) if request.op is AtomicOp.CAS else None
     results = tuple(ir.Var(builder.take_name("old"), dtype) for _ in range(width if request.returns else 0))
     mask = values.condition(request.mask) & inside
+    order, scope = request.order, request.scope
     builder.emit(
-        ir.Atomic(request.op, buffer, indices, tuple(converted), results, request.order, request.scope, expected, mask)
+        ir.Atomic(request.op, buffer, indices, tuple(converted), results, order, scope, expected, mask, request.bulk)
     )
     return list(map(Value, results))
 
@@ -147,7 +150,8 @@ def _update(op: AtomicOp) -> Callable[..., Any]:
         scope: str = "device",
         mask: object = True,
     ) -> Any:
-        return _apply(_request(op, memory_order, scope, return_prev, mask), dst, value)
+        request = _request(op, memory_order, scope, return_prev, mask)
+        return _apply(dataclasses.replace(request, bulk=bool(use_tma)), dst, value)
 
     update.__qualname__ = f"T.atomic_{op.value}"
     return update

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilebridge.core import ir
-from tilebridge.core.ir import Space
+from tilebridge.core.ir import Eviction, Space
 from tilebridge.frontends.tile import values
 from tilebridge.frontends.tile.allocation import allocate
 from tilebridge.frontends.tile.buffers import Box, Element, Tile, as_box, snapshot
@@ -48,14 +48,14 @@ def is_shared_work(*boxes: Box) -> bool:
     return not current().in_parallel and all(box.space is not Space.LOCAL for box in boxes)
 
 
-def _transfer(source: Box, dest: Box, shared: bool, bulk: bool = False) -> None:
+def _transfer(source: Box, dest: Box, shared: bool, bulk: bool = False, eviction: Eviction = Eviction.NORMAL) -> None:
     if (extents := common_extents(source, dest)) is None:
         hint = "Slice one to the other's shape, or give a start point such as `A[i, j]`. Axes of size 1 do not count."
         raise invalid(f"cannot copy {source!r} to {dest!r}: the shapes differ", hint)
     if ir.ZERO in extents:
         return
     if shared and source.is_region and dest.is_region:
-        current().emit(ir.Copy(source.region("T.copy"), dest.region("T.copy"), bulk))
+        current().emit(ir.Copy(source.region("T.copy"), dest.region("T.copy"), bulk, eviction))
     else:
         for_each(extents, lambda at: dest.tile.write(dest.element(at), source.at(at)), shared)
 
@@ -73,11 +73,20 @@ def copy(
 ) -> None:
     """Copies a buffer or a slice, converting the dtype. `A[i, j]` is a start point, sized by the other operand."""
     current().kernel("T.copy")
+    policies = {policy.value: policy for policy in Eviction}
+    if eviction_policy is not None and eviction_policy not in policies:
+        raise invalid(f"T.copy cannot use eviction_policy={eviction_policy!r}", f"It takes {', '.join(policies)}.")
     if isinstance(src, Element) and isinstance(dst, Element):
         dst.tile.write(dst.indices, src)
     else:
         source, dest = pair(src, dst, "T.copy")
-        _transfer(source, dest, is_shared_work(source, dest), bulk=not disable_tma)
+        _transfer(
+            source,
+            dest,
+            is_shared_work(source, dest),
+            not disable_tma,
+            policies[eviction_policy or Eviction.NORMAL.value],
+        )
 
 
 def _fill(box: Box, value: object, shared: bool) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from tests.backends.sim.bench import Bench, flat, issue, loop, store
 from tilebridge.backends.cuda import instructions as ptx
+from tilebridge.core.copy_engines import Sending
 from tilebridge.core.ir import TRUE, AtomicOp, Barrier, If, Run, ThreadGroup, WaveBarrier, address, const, index
 from tilebridge.core.ir.dtypes import DTYPES
 
@@ -261,14 +262,37 @@ REDUCTIONS |= {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor
 def tensor_store(number, reduce):
     dtype, shape, box, span, origin = BOXES[number]
     bench, tensor = Bench(64), padded(shape, dtype)
-    places, inside, where = box_of(tensor, box, span, origin)
+    written = tensor.base[..., : -(-shape[-1] * tensor.itemsize // 16) * 16 // tensor.itemsize]  # as on an H100
+    places, inside, where = box_of(written, box, span, origin)
     data, expected = random(len(places), dtype, 7), tensor.base.copy()
-    expected[where] = REDUCTIONS[reduce](tensor[where], data[places[inside]]) if reduce else data[places[inside]]
+    expected[where] = REDUCTIONS[reduce](written[where], data[places[inside]]) if reduce else data[places[inside]]
     descriptor, (tile, fill) = bench.descriptor(tensor, box, span), to_shared(bench, data)
     write = [issue(ptx.TensorStore(len(box), reduce and AtomicOp(reduce)), run(tile), descriptor, *origin)]
     write += [issue(ptx.BulkCommit()), issue(ptx.BulkWait(0, reads_only=bool(number % 2)))]
     body = [fill, issue(ptx.ProxyFence()), Barrier(), ThreadGroup(0, 1, flat(write))]
     return bench, body, {descriptor.buffer: expected}
+
+
+@cases(("uint8", 16), ("float32", 1000))
+def bulk_load(dtype, count):
+    bench, data = Bench(64), random(count + 32, dtype)
+    tile, full = bench.shared(count, dtype), run(bench.shared(1, "uint64", "full", 8))
+    (out, save), size = from_shared(bench, tile), count * data.itemsize
+    setup = [issue(ptx.MbarrierInit(), full, 1), issue(ptx.ProxyFence())]
+    load = [issue(ptx.MbarrierExpect(), full, size)]
+    load += [issue(ptx.BulkLoad(size), run(tile), run(bench.tensor(data), 16), full)]
+    body = [ThreadGroup(0, 1, flat(setup)), Barrier(), ThreadGroup(40, 1, flat(load))]
+    return bench, [body, issue(ptx.MbarrierWait(), full, 0), save], {out: data[16:-16]}
+
+
+@cases(("uint8", None), ("float64", "add"), ("bfloat16", "min"), *(("int64", name) for name in REDUCTIONS))
+def bulk_store(dtype, reduce):
+    bench, data, expected = Bench(64), random(48, dtype), random(80, dtype)
+    tensor, (tile, fill) = bench.tensor(expected.copy()), to_shared(bench, data)
+    expected[16:64] = REDUCTIONS[reduce](expected[16:64], data) if reduce else data
+    write = [Sending(ptx.BulkStore(data.nbytes, reduce and AtomicOp(reduce)), (run(tile), run(tensor, 16)))]
+    write += [issue(ptx.BulkCommit()), issue(ptx.BulkWait(0, reads_only=True))]
+    return bench, [fill, issue(ptx.ProxyFence()), Barrier(), ThreadGroup(0, 1, flat(write))], {tensor: expected}
 
 
 @cases((5,))

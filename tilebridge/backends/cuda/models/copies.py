@@ -1,4 +1,4 @@
-"""PTX ISA, "Asynchronous copy": cp.async and the tensor copies. The limits are those of cuTensorMapEncodeTiled."""
+"""PTX ISA, "Asynchronous copy": cp.async and the bulk copies. Tensor limits are those of cuTensorMapEncodeTiled."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from tilebridge.backends.cuda.instructions import (
     AsyncCopyCommit,
     AsyncCopyWait,
     BulkCommit,
+    BulkLoad,
+    BulkStore,
     BulkWait,
     PrefetchDescriptor,
     ProxyFence,
@@ -39,6 +41,8 @@ _REDUCTIONS = {
     AtomicOp.XOR: _WORDS,
 }
 """PTX ISA, "cp.reduce.async.bulk.tensor"."""
+_LINEAR_REDUCTIONS = {**_REDUCTIONS, AtomicOp.ADD: (*_ORDERED, "float32", "float64")}
+"""PTX ISA, "cp.reduce.async.bulk"."""
 
 
 def _async_copy(threads: Threads, copy: AsyncCopy, dest: Location, source: Location, valid: Array) -> None:
@@ -48,6 +52,45 @@ def _async_copy(threads: Threads, copy: AsyncCopy, dest: Location, source: Locat
     data, lanes = np.zeros((len(valid), copy.size), np.uint8), valid.nonzero()[0]
     data[lanes] = threads.read(Pieces(source.buffer, lanes, source.address[lanes], copy.size), _COPIES)
     threads.write(Pieces(dest.buffer, threads.lanes, dest.address, copy.size), data, _COPIES)
+
+
+def _runs(
+    threads: Threads, tile: Location, tensor: Location, size: int, piece: int = CHUNK
+) -> Iterator[tuple[int, Pieces, Pieces]]:
+    """For each lane of a copy with no descriptor, the pieces in shared memory and those in global memory."""
+    require(threads, size > 0 and size % CHUNK == 0, f"a bulk copy moves a multiple of {CHUNK} bytes, not {size}")
+    spaces = tile.buffer.space is Space.SHARED and tensor.buffer.space is Space.GLOBAL
+    require(threads, spaces, "a bulk copy is between global and shared memory")
+    for end in (tile, tensor):
+        require_aligned(threads, f"the bulk copy's run of {end.buffer.name}", end.address, CHUNK)
+    steps = np.arange(0, size, piece)
+    for lane in threads.lanes.tolist():
+        near, far = (
+            Pieces(e.buffer, np.full(len(steps), lane), e.address[lane] + steps, piece) for e in (tile, tensor)
+        )
+        yield lane, near, far
+
+
+def _bulk_load(threads: Threads, load: BulkLoad, tile: Location, tensor: Location, barrier: Location) -> None:
+    for lane, dest, source in _runs(threads, tile, tensor, load.size):
+        signal = int(barrier.address[lane])
+        threads.send(dest, threads.fetch(source, signal), signal, start_copy(threads, barrier, lane, load.size))
+
+
+def _deliver(threads: Threads, reduce: AtomicOp | None, dest: Pieces, data: Array) -> None:
+    if reduce is None:
+        threads.write(dest, data, _BULK_WRITES)
+    else:
+        threads.update(reduce, dest, data, _BULK_WRITES)
+
+
+def _bulk_store(threads: Threads, store: BulkStore, tile: Location, tensor: Location) -> None:
+    dtype = tensor.buffer.dtype
+    if store.reduce is not None:
+        legal = dtype.name in _LINEAR_REDUCTIONS.get(store.reduce, ())
+        require(threads, legal, f"a bulk copy cannot {store.reduce.value} {dtype}")
+    for _, source, dest in _runs(threads, tile, tensor, store.size, dtype.bytes if store.reduce else CHUNK):
+        _deliver(threads, store.reduce, dest, threads.read(source, _BULK_READS))
 
 
 def _require_encodable(threads: Threads, tensor: TensorView) -> None:
@@ -127,12 +170,11 @@ def _tensor_store(threads: Threads, store: TensorStore, tile: Location, tensor: 
     if store.reduce is not None:
         legal = dtype.name in _REDUCTIONS.get(store.reduce, ())
         require(threads, legal, f"a tensor copy cannot {store.reduce.value} {dtype}")
+    # Seen on an H100: a row that ends within 16 bytes is written to the end of those.
+    per_chunk = CHUNK // dtype.bytes
+    tensor = tensor._replace(shape=(-(-tensor.shape[0] // per_chunk) * per_chunk, *tensor.shape[1:]))
     for _, source, dest, kept in _boxes(threads, tile, tensor, origin, dtype.bytes if store.reduce else CHUNK):
-        data = threads.read(source, _BULK_READS).reshape(-1, dest.size)[kept]
-        if store.reduce is None:
-            threads.write(dest, data, _BULK_WRITES)
-        else:
-            threads.update(store.reduce, dest, data, _BULK_WRITES)
+        _deliver(threads, store.reduce, dest, threads.read(source, _BULK_READS).reshape(-1, dest.size)[kept])
 
 
 def _bulk_commit(threads: Threads, _: BulkCommit) -> None:
@@ -150,6 +192,8 @@ MODELS: dict[type[Instruction], Model] = {
     AsyncCopy: Model(_async_copy),
     AsyncCopyCommit: Model(lambda threads, _: threads.commit(_COPIES)),
     AsyncCopyWait: Model(lambda threads, wait: threads.wait(_COPIES, wait.pending)),
+    BulkLoad: Model(_bulk_load),
+    BulkStore: Model(_bulk_store),
     TensorLoad: Model(_tensor_load),
     TensorStore: Model(_tensor_store),
     PrefetchDescriptor: Model(lambda threads, _, tensor: _require_encodable(threads, tensor)),

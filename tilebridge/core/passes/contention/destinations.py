@@ -42,6 +42,7 @@ from tilebridge.core.passes.divergence import exits
 
 _TRIPS_OF_AN_UNBOUNDED_LOOP = 16
 _UNBOUNDED = 1 << 20
+_LARGEST_KNOWN = (1 << 31) - 1
 
 
 @dataclass(frozen=True)
@@ -143,6 +144,11 @@ def size(extents: Iterable[Expr]) -> Expr:
     return product
 
 
+def is_known(cells: Expr) -> bool:
+    """Whether a size is a constant, and not the bound that stands for a pointer's."""
+    return cells.low == cells.high < _LARGEST_KNOWN
+
+
 def orders_memory(body: Iterable[Stmt]) -> bool:
     """Whether anything here may order other accesses as another block sees them."""
     return any(
@@ -164,11 +170,13 @@ def may_wait(kernel: Kernel, context: Context) -> bool:
     return False
 
 
+def shared_bytes(buffers: Iterable[Buffer]) -> int:
+    return sum(b.size * b.dtype.bytes for b in {buffer.storage for buffer in buffers if buffer.space is Space.SHARED})
+
+
 def shared_room(kernel: Kernel, context: Context) -> int:
     """How many more bytes of shared memory a block can take and still leave a multiprocessor nearly full."""
-    shared = {buffer.storage for buffer in walk.buffers(kernel.body) if buffer.space is Space.SHARED}
-    taken = sum(buffer.size * buffer.dtype.bytes for buffer in shared)
-    return min(128 * kernel.threads, context.target.shared_bytes // 2) - taken
+    return min(128 * kernel.threads, context.target.shared_bytes // 2) - shared_bytes(walk.buffers(kernel.body))
 
 
 def _sites(body: Body, path: tuple[Stmt, ...] = ()) -> Iterator[Site]:

@@ -1,44 +1,95 @@
-"""Runs several blocks of the user's grid in one, so that what a block gathers is flushed less often.
+"""Runs several blocks of the user's grid in one, so that what a block gathers or reserves goes to memory less often.
 
-Legality: blocks run in no given order and need not run at the same time, so running some one after another is one of
-the schedules that the kernel already had. That fails only for blocks that wait for each other, which are never merged.
-A thread that returns would miss the later blocks, so a kernel with an early return is not merged either.
+Legality: blocks run in no given order and need not run at the same time, so running some one after another, or
+interleaved, is one of the schedules that the kernel already had. That fails only for blocks that wait for each other,
+which are never merged. A thread that returns would miss the later blocks, so a kernel with an early return is not
+merged either.
 """
 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterable
 
-from tilebridge.core.ir import Barrier, For, Kernel, Let, Return, Space, Stmt, Var, ceildiv, minimum, walk
-from tilebridge.core.passes.contention.destinations import may_wait, size
+from tilebridge.core import loops
+from tilebridge.core.ir import (
+    Barrier,
+    Buffer,
+    Expr,
+    For,
+    Kernel,
+    Let,
+    Parallel,
+    Return,
+    Space,
+    Var,
+    ceildiv,
+    const,
+    minimum,
+    walk,
+)
+from tilebridge.core.passes.contention.destinations import may_wait, points, shared_bytes, size
 from tilebridge.core.passes.context import Context
 
 _THREADS_THAT_FILL_A_DEVICE = 1 << 18
+_THREADS_THAT_FILL_A_UNIT = 2048
+_WIDENED_POINTS_PER_THREAD = 16
 
 
-def merged_blocks(kernel: Kernel, context: Context) -> int:
-    """The most blocks that `merge` leaves."""
-    if may_wait(kernel, context) or any(isinstance(stmt, Return) for stmt in walk.statements(kernel.body)):
-        return size(kernel.grid).high
-    return min(size(kernel.grid).high, _THREADS_THAT_FILL_A_DEVICE // kernel.threads)
+def _can_merge(kernel: Kernel, context: Context) -> bool:
+    returns = any(isinstance(stmt, Return) for stmt in walk.statements(kernel.body))
+    # Two negative extents launch nothing, and their product would.
+    return not (returns or may_wait(kernel, context) or sum(extent.low < 0 for extent in kernel.grid) > 1)
 
 
-def merge(kernel: Kernel, context: Context) -> Kernel:
-    total, kept = size(kernel.grid), merged_blocks(kernel, context)
-    if total.high <= kept or sum(extent.low < 0 for extent in kernel.grid) > 1:
+def merged_blocks(kernel: Kernel, context: Context, tables: Iterable[Buffer] = ()) -> int:
+    """The most blocks that `merge` leaves: as many as run at once."""
+    target, total = context.target, size(kernel.grid).high
+    taken = shared_bytes([*walk.buffers(kernel.body), *tables]) + target.reserved_shared_bytes
+    fitting = (target.shared_bytes_per_unit or target.shared_bytes) // max(taken, 1) * kernel.threads
+    threads = _THREADS_THAT_FILL_A_DEVICE * min(fitting, _THREADS_THAT_FILL_A_UNIT) // _THREADS_THAT_FILL_A_UNIT
+    return min(total, max(threads // kernel.threads, 1)) if _can_merge(kernel, context) else total
+
+
+def _coordinates(number: Expr, kernel: Kernel) -> dict[Var, Expr]:
+    """Those of the user's block with this number, first axis fastest."""
+    values = {}
+    for axis, (var, extent) in enumerate(zip(kernel.blocks, kernel.grid, strict=True), 1):
+        values[var] = number % extent if axis < len(kernel.grid) else number
+        number = number // extent
+    return values
+
+
+def merge(kernel: Kernel, context: Context, tables: Iterable[Buffer]) -> Kernel:
+    """One after another, in a serial loop."""
+    total, kept = size(kernel.grid), merged_blocks(kernel, context, tables)
+    if total.high <= kept:
         return kernel
     block = Var.below("merged_block", kept)
     turns = ceildiv(total - block, kept)
     turn = Var.below("turn", turns)
-    number = block + turn * kept
-    body: list[Stmt] = []
-    for axis, (var, extent) in enumerate(zip(kernel.blocks, kernel.grid, strict=True), 1):
-        body.append(Let(var, number % extent if axis < len(kernel.grid) else number, span=kernel.span))
-        number = number // extent
-    body += kernel.body
-    shares = any(buffer.space is Space.SHARED for buffer in walk.buffers(kernel.body))
-    if shares and not context.options.automatic_barriers:
-        body.append(Barrier(span=kernel.span))
+    coordinates = _coordinates(block + turn * kept, kernel)
+    body = (*(Let(var, value, span=kernel.span) for var, value in coordinates.items()), *kernel.body)
+    if shared_bytes(walk.buffers(kernel.body)) and not context.options.automatic_barriers:
+        body = (*body, Barrier(span=kernel.span))
     context.note(kernel.span, f"blocks are merged into at most {kept}, to flush their atomics less often")
-    loop = For(turn, turns, tuple(body), span=kernel.span)
+    loop = For(turn, turns, body, span=kernel.span)
     return dataclasses.replace(kernel, grid=(minimum(total, kept),), blocks=(block,), body=(loop,), band=0)
+
+
+def widen(kernel: Kernel, context: Context) -> Kernel:
+    """Side by side, as a further axis of the one `Parallel` loop that is all of the kernel. Else it changes nothing."""
+    loop, total = kernel.body[0], size(kernel.grid)
+    if len(kernel.body) > 1 or not isinstance(loop, Parallel) or not _can_merge(kernel, context):
+        return kernel
+    if kernel.thread in walk.used(kernel.body) or any(b.space is not Space.GLOBAL for b in walk.buffers(kernel.body)):
+        return kernel
+    most = _WIDENED_POINTS_PER_THREAD * kernel.threads // points(loop)
+    count = min(most, total.high * kernel.threads // _THREADS_THAT_FILL_A_DEVICE)
+    if count < 2:
+        return kernel
+    block, turn = Var.below("merged_block", ceildiv(total, count)), Var.below("turn", count)
+    number = block * count + turn
+    body = loops.guarded(number < total, walk.Substitution(_coordinates(number, kernel)).body(loop.body), loop.span)
+    wide = Parallel((turn, *loop.vars), (const(count), *loop.extents), body, span=loop.span)
+    return dataclasses.replace(kernel, grid=(ceildiv(total, count),), blocks=(block,), body=(wide,), band=0)

@@ -7,51 +7,44 @@ Legality: the results are those of the serial order in which a block's updates o
 points of the loop run in no order, so all may stop at the atomic, unless they wait for each other. The combined atomic
 has the order and scope of those it replaces, and barriers keep it after all that preceded them and before all that
 followed. It is skipped only for a cell that no point updated.
+
+Where the size is known only at launch, the first cells are reserved and the others go straight to memory.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
 
-from tilebridge.core import loops
 from tilebridge.core.effects import accesses
 from tilebridge.core.ir import (
     INDEX,
-    TRUE,
-    Atomic,
     AtomicOp,
     Body,
-    Expr,
     If,
     Kernel,
     Let,
-    Order,
     Parallel,
-    Scope,
     Space,
     Stmt,
     Store,
     Var,
     cast,
-    const,
     select,
     walk,
 )
 from tilebridge.core.ir.dtypes import int32
 from tilebridge.core.passes.atomics import with_operands_fixed
 from tilebridge.core.passes.contention.destinations import (
-    Destination,
     Site,
-    cell,
     destinations,
-    differs,
-    element,
+    is_known,
     may_wait,
     points,
     shared_room,
     size,
 )
+from tilebridge.core.passes.contention.merge import widen
+from tilebridge.core.passes.contention.table import Table, cell_bytes, shows_updates
 from tilebridge.core.passes.context import Context
 
 _POINTS_PER_CELL = 2
@@ -60,6 +53,16 @@ _MOST_POINTS_PER_THREAD = 32
 
 
 def reserve(kernel: Kernel, context: Context) -> Kernel:
+    if not any(_is_ticket(site) for destination in destinations(kernel, context) for site in destination.sites):
+        return kernel
+    wide = widen(kernel, context)
+    changes = _cuts(wide, context)
+    if changes and wide is not kernel:
+        context.note(kernel.span, "each block takes the points of several, to reserve longer ranges")
+    return dataclasses.replace(wide, body=walk.transform(wide.body, changes.get)) if changes else kernel
+
+
+def _cuts(kernel: Kernel, context: Context) -> dict[Stmt, Body]:
     changes: dict[Stmt, Body] = {}
     room = shared_room(kernel, context)
     for destination in destinations(kernel, context):
@@ -67,20 +70,23 @@ def reserve(kernel: Kernel, context: Context) -> Kernel:
             loop, cells = site.parallel, size(destination.buffer.shape)
             if loop is None or loop in changes or not _is_ticket(site):
                 continue
-            window = min(cells.high, points(loop) // _POINTS_PER_CELL, room // destination.accumulator.bytes)
+            marked = not shows_updates(site.atomic, destination, points(loop))
+            window = min(cells.high, points(loop) // _POINTS_PER_CELL, room // cell_bytes(destination, marked))
             reason = _obstacle(site, loop, kernel, context)
-            if window < max(cells.low, 1):
+            if window < (cells.high if is_known(cells) else 1):
                 reason = "the loop has too few updates for each cell"
             if reason is not None:
                 context.note(site.atomic.span, f"no range of {destination.buffer.name} is reserved: {reason}")
                 continue
-            context.note(site.atomic.span, f"each block reserves one range for each cell of {destination.buffer.name}")
-            room -= window * destination.accumulator.bytes
-            reserved = _Cut(destination, site, loop, window, context).statements()
-            changes[loop] = (
-                reserved if cells.high <= window else (If(cells <= window, reserved, (loop,), span=loop.span),)
+            table = Table(destination, "reserved", window, marked, context)
+            context.transient.update(table.buffers)
+            part = f"of the first {window} cells" if table.is_partial else "cell"
+            context.note(
+                site.atomic.span, f"each block reserves one range for each {part} of {destination.buffer.name}"
             )
-    return dataclasses.replace(kernel, body=walk.transform(kernel.body, changes.get)) if changes else kernel
+            room -= window * cell_bytes(destination, marked)
+            changes[loop] = _Cut(table, site, loop, context).statements()
+    return changes
 
 
 def _is_ticket(site: Site) -> bool:
@@ -100,37 +106,13 @@ def _obstacle(site: Site, loop: Parallel, kernel: Kernel, context: Context) -> s
 
 
 class _Cut:
-    def __init__(self, destination: Destination, site: Site, loop: Parallel, window: int, context: Context) -> None:
-        self._site, self._loop, self._context = site, loop, context
+    def __init__(self, table: Table, site: Site, loop: Parallel, context: Context) -> None:
+        self._table, self._site, self._loop, self._context = table, site, loop, context
         self._span = site.atomic.span
-        name = f"{destination.buffer.name}_reserved"
-        self._table = context.temporary(name, destination.accumulator, Space.SHARED, (window,), self._span)
 
     def statements(self) -> Body:
-        ranking, finishing = self._halves(self._loop.body)
-        return (
-            loops.parallel(self._table.extents, self._clear, self._span),
-            dataclasses.replace(self._loop, body=ranking),
-            loops.parallel(self._table.extents, self._claim, self._span),
-            dataclasses.replace(self._loop, body=finishing),
-        )
-
-    def _clear(self, position: Sequence[Var]) -> Body:
-        return (Store(self._table, tuple(position), const(0, self._table.dtype), span=self._span),)
-
-    def _claim(self, position: Sequence[Var]) -> Body:
-        atomic, table = self._site.atomic, self._table
-        total, start, (step,) = Var("total", table.dtype), Var("start", atomic.buffer.dtype), atomic.values
-        never_zero = step.low > 0 and step.high * points(self._loop) < 1 << table.dtype.bits
-        claim = dataclasses.replace(
-            atomic,
-            indices=element(atomic.buffer, position[0]),
-            values=(cast(total, start.dtype),),
-            results=(start,),
-            mask=differs(total, const(0, table.dtype)) if never_zero else TRUE,
-        )
-        keep = Store(table, tuple(position), cast(start, table.dtype), span=self._span)
-        return Let(total, table[position[0]], span=self._span), claim, keep
+        ranking, finishing = (dataclasses.replace(self._loop, body=half) for half in self._halves(self._loop.body))
+        return self._table.clear(), ranking, self._table.flush(self._site.atomic, keeps_old_values=True), finishing
 
     def _halves(self, body: Body) -> tuple[Body, Body]:
         """What runs before the combined atomic, and what runs after it."""
@@ -163,10 +145,8 @@ class _Cut:
     def _atomic(self) -> tuple[Body, Body]:
         lets, atomic = with_operands_fixed(self._site.atomic)
         table, (old,) = self._table, atomic.results
-        number, inside = cell(atomic)
-        wanted: Expr = atomic.mask & inside
-        rank, step = Var("rank", table.dtype), cast(atomic.values[0], table.dtype)
-        ranked = Atomic(
-            AtomicOp.ADD, table, (number,), (step,), (rank,), Order.RELAXED, Scope.BLOCK, mask=wanted, span=self._span
-        )
-        return (*lets, ranked), (Let(old, cast(select(wanted, table[number] + rank, 0), old.dtype), span=self._span),)
+        rank, direct, offset = Var("rank", table.totals.dtype), Var("direct", old.dtype), Var("offset", old.dtype)
+        found = cast(rank, old.dtype) + direct if table.is_partial else cast(rank, old.dtype)
+        ranking = (*lets, *table.update(atomic, ranks=(rank,), olds=(direct,)), Let(offset, found, span=self._span))
+        number, near = table.find(atomic)
+        return ranking, (Let(old, cast(select(near, table.totals[number], 0), old.dtype) + offset, span=self._span),)
