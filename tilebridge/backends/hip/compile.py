@@ -24,6 +24,8 @@ from tilebridge.plugins.devices import Binary, Function
 from tilebridge.runtime import environment
 
 INSTALL = "Install the extra: pip install 'tilebridge[hip]'."
+WAVES = "TB_WAVES"
+"""A macro around the number of waves for which the source asks that a SIMD's registers suffice."""
 
 _COMMON = ("-nogpulib", "-O3", "-mcode-object-version=5", "-w")
 _SOURCE = (
@@ -68,10 +70,10 @@ def toolchain() -> Toolchain:
 
 
 def version() -> str:
-    """Tells installations apart without running them."""
+    """A name, and then a line that tells installations apart without running them."""
     tools = toolchain()
     files = [Path(tools.clang[0]), *([tools.libraries / "ocml.bc"] if tools.libraries else [])]
-    return " ".join([tools.name, *(f"{(status := file.stat()).st_size}:{status.st_mtime_ns}" for file in files)])
+    return "\n".join([tools.name, *(f"{(status := file.stat()).st_size}:{status.st_mtime_ns}" for file in files)])
 
 
 def _run(command: Sequence[str], target: Target, text: str = "", flags: Sequence[str] = ()) -> str:
@@ -135,6 +137,14 @@ def code_object(target: Target, optimised: str, flags: Sequence[str]) -> tuple[b
 
 def compile_source(target: Target, source: str, lowered: Lowered, options: Options) -> Binary:
     flags = [flag for flag in options.compile_flags if not _NVCC_ONLY.fullmatch(flag)]
+    binary = _compile(target, source, lowered, flags)
+    if WAVES in source and any(function.spilled_bytes for function in binary.functions):
+        # The number of waves rests on an estimate, and is not worth a spill.
+        return _compile(target, f"#define {WAVES}(count) 1\n{source}", lowered, flags)
+    return binary
+
+
+def _compile(target: Target, source: str, lowered: Lowered, flags: Sequence[str]) -> Binary:
     command = [*toolchain().clang, *_SOURCE, *_COMMON, f"--offload-arch={target.arch}", *_math_library(source, lowered)]
     optimised = _run([*command, "-S", "-emit-llvm", "-", "-o", "-"], target, source, flags)
     image, assembly = code_object(target, optimised, _print_library(lowered))

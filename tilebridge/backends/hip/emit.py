@@ -5,19 +5,15 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from tilebridge.backends.hip import atomics, issues, shuffles
+from tilebridge.backends.hip import addresses, atomics, issues, shuffles
+from tilebridge.backends.hip.compile import WAVES
 from tilebridge.backends.hip.dialect import DEVICE, HipDialect
-from tilebridge.backends.hip.targets import SIMDS, is_cdna
+from tilebridge.backends.hip.targets import SIMDS
 from tilebridge.core import ir
-from tilebridge.core.cfamily import Printer, Term, choose, literal, symbol
+from tilebridge.core.cfamily import Printer, Term, symbol
 from tilebridge.core.ir import Expr, Order, Scope, Space, Var, walk
-from tilebridge.core.ir.dtypes import int32
-from tilebridge.core.ir.linear import combine, terms_of
 from tilebridge.core.options import Options
 from tilebridge.core.target import Target
-
-_BUFFER_BYTES = 0x7FFFFFFE
-"""The extent that a buffer resource is given. A load beyond it touches nothing, and gives zeros."""
 
 
 class HipPrinter(Printer):
@@ -32,7 +28,8 @@ class HipPrinter(Printer):
         attributes = ["global", f"amdgpu_flat_work_group_size({threads}, {threads})"]
         if self.kernel.resident_blocks:
             waves = -(-self.kernel.resident_blocks * -(-threads // self.lanes) // SIMDS)
-            attributes.append(f"amdgpu_waves_per_eu({waves})")
+            self.dialect.require(f"#ifndef {WAVES}\n#define {WAVES}(count) count\n#endif")
+            attributes.append(f"amdgpu_waves_per_eu({WAVES}({waves}))")
         return f'extern "C" __attribute__(({", ".join(attributes)})) void\n{symbol}({", ".join(parameters)})'
 
     def thread_index(self) -> str:
@@ -104,25 +101,14 @@ class HipPrinter(Printer):
         super().print_line(stmt)
 
     def masked_load(self, source: ir.Run, mask: Expr) -> Term | None:
-        """A buffer load. Its address is a base for the wave and 32 bits for the lane, and its mask needs no branch."""
-        buffer, item = source.buffer, source.buffer.dtype.bytes
-        size = source.count * item
-        if buffer.space is not Space.GLOBAL or buffer.storage in self.kernel.written or self.overlapping:
-            return None
-        base = combine((term, factor) for term, factor in terms_of(source.offset)[0].items() if self.is_uniform(term))
-        base += (source.offset - base).low
-        distance = (source.offset - base) * item
-        if self.kernel.thread not in distance.free or distance.reads_memory or distance.high + size > _BUFFER_BYTES:
-            return None
-        # The last word of the resource: a 32-bit format and, on RDNA, a check of the offset alone.
-        flags = 0x27000 if is_cdna(self.target) else 0x31027000
-        resource = f"__builtin_amdgcn_make_buffer_rsrc((void*)base, 0, {_BUFFER_BYTES:#x}, {flags:#x})"
-        kind = self.vector_type(size)
-        body = f"return __builtin_bit_cast({kind}, __builtin_amdgcn_raw_buffer_load_b{8 * size}({resource}, at, 0, 0));"
-        at = self.term(distance, int32)
-        at = at if mask is ir.TRUE else choose(self.term(mask), at, literal(-1 << 31))
-        operands = (self.pointer_to(buffer, base), at)
-        return self.dialect.define(f"load_bytes{size}", ("const void* base", "int at"), operands, kind, body)
+        return addresses.buffer_load(self, source, mask)
+
+    def vector(self, run: ir.Run) -> Term:
+        offset = addresses.swizzled(self, run)
+        if offset is None:
+            return super().vector(run)
+        kind = self.vector_type(run.count * run.buffer.dtype.bytes)
+        return Term(f"(*({kind}*)((u8*){self.name(run.buffer)} + ({{}})))", None, (offset,))
 
 
 def emit(target: Target, lowered: ir.Lowered, options: Options) -> str:

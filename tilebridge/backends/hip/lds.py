@@ -46,7 +46,9 @@ class OperandLayout(SharedLayout):
         panel, unit = self.span // buffer.dtype.bytes, SWIZZLE_UNIT // buffer.dtype.bytes
         inside = column % panel
         if permuted:
-            inside = (inside // unit ^ self.turn(row)) * unit + column % unit
+            # Bit by bit, so that the thread's part of the result can be told from the registers'.
+            bits = (inside // (unit << bit) % 2 * (1 << bit) for bit in range((panel // unit).bit_length() - 1))
+            inside = functools.reduce(Expr.__xor__, bits, self.turn(row)) * unit + column % unit
         return start + (column // panel * rows + row) * panel + inside
 
     def element(self, buffer: Buffer, offset: Expr) -> tuple[Expr, Expr]:

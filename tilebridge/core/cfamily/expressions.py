@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-import numpy as np
-
 from tilebridge.core.cfamily.dialect import Dialect
 from tilebridge.core.cfamily.integers import COMPARISONS, Integers, carrier
 from tilebridge.core.cfamily.terms import Level, Term, binary, choose, converted, literal
@@ -70,13 +68,12 @@ class Expressions:
         dtype = node.dtype
         if not dtype.is_float:
             return literal(int(node.value), carrier(node))
-        number = np.asarray(node.value, dtype.numpy)
-        pattern = int(number.view(unsigned(dtype.bits).numpy))
+        pattern = dtype.pattern(node.value)
         if dtype.bits < 32:
             return literal(pattern, dtype)
         if not math.isfinite(node.value):
             return self._dialect.bitcast(literal(pattern, unsigned(dtype.bits)), dtype)
-        return Term(str(number[()]) + "f" * (dtype is float32), dtype, level=Level.UNARY)
+        return Term(str(dtype.numpy.type(node.value)) + "f" * (dtype is float32), dtype, level=Level.UNARY)
 
     def _floating(self, node: Apply) -> Term:
         """An operation that takes or gives a float."""

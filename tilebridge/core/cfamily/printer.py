@@ -17,6 +17,7 @@ from tilebridge.core.cfamily.terms import TYPE_NAMES, Term, call, choose, conver
 from tilebridge.core.errors import InternalError, UnsupportedError
 from tilebridge.core.ir import TRUE, Body, Buffer, DType, Expr, Run, Space, Stmt, ThreadKernel, Var, walk
 from tilebridge.core.ir.dtypes import Kind, boolean, float64, int64, uint32, uint64
+from tilebridge.core.ir.foreign import Foreign
 
 _MOST_PRINTED_VALUES = 32
 
@@ -270,6 +271,8 @@ class Printer(abc.ABC):
                 self.wave_barrier(stmt)
             case ir.Issue():
                 self.issue(stmt)
+            case Foreign():
+                self.foreign(stmt)
             case ir.Print():
                 self.print_line(stmt)
             case ir.Assert():
@@ -277,6 +280,20 @@ class Printer(abc.ABC):
                     self.fail(stmt)
             case _:
                 raise InternalError(f"{type(stmt).__name__} is not a statement of the thread level", stmt.span)
+
+    def foreign(self, stmt: Foreign) -> None:
+        operands = self.render(*(converted(self.term(value), value.dtype) for value in stmt.operands))
+        if not stmt.constraints:
+            (result,), types = stmt.results, ", ".join(TYPE_NAMES[value.dtype] for value in stmt.operands)
+            self.dialect.require(f'extern "C" __device__ {TYPE_NAMES[result.dtype]} {stmt.text}({types});')
+            self.line(f"const {self._bind(result)} = {stmt.text}({', '.join(operands)});")
+            return
+        for result in stmt.results:
+            self.line(f"{self._bind(result)};")
+        values, count = [*(self._variables[result] for result in stmt.results), *operands], len(stmt.results)
+        slots = [f"{string_literal(rule)}({value})" for rule, value in zip(stmt.constraints, values, strict=True)]
+        parts = [string_literal(stmt.text), ", ".join(slots[:count]), ", ".join(slots[count:])]
+        self.line(f"asm({' : '.join(parts)});" if stmt.pure else f'asm volatile({" : ".join(parts)} : "memory");')
 
     def _let(self, var: Var, value: Term) -> None:
         (text,) = self.render(value)
@@ -348,12 +365,13 @@ class Printer(abc.ABC):
                 self.line(f"if ({self.render(self.term(~loop.condition))[0]}) break;")
             self._body(loop.body)
 
-    def _vector(self, run: Run) -> Term:
+    def vector(self, run: Run) -> Term:
+        """One side of a `Move`, to read or to assign."""
         vector = self.vector_type(run.count * run.buffer.dtype.bytes)
         return prefix("*", self.pointer_to(run.buffer, run.offset, vector), None)
 
     def _move(self, move: ir.Move) -> None:
-        dest, source = self._vector(move.dest), self._vector(move.source)
+        dest, source = self.vector(move.dest), self.vector(move.source)
         if (whole := self.masked_load(move.source, move.mask)) is not None:
             self.line("{} = {};".format(*self.render(dest, whole)))
         elif move.mask is not TRUE and move.dest.buffer.space is Space.LOCAL:

@@ -25,7 +25,10 @@ MODEL(workgroup_id_y) { call.give(current->block[1]); }
 MODEL(workgroup_id_z) { call.give(current->block[2]); }
 MODEL(s_barrier) { current->state = Lane::AT_BARRIER, suspend(); }
 MODEL(s_setreg) {}
-MODEL(sched_barrier) {}
+
+MODEL(alignbyte) {
+  call.give<uint32_t>((uint64_t(call.get<uint32_t>(0)) << 32 | call.get<uint32_t>(1)) >> 8 * (call.get<int>(2) & 3));
+}
 
 // Lane exchanges. A source of -1 is no lane.
 
