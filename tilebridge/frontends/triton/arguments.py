@@ -17,8 +17,11 @@ from tilebridge.runtime import arrays
 DTYPES = {
     **{f"{sign[0]}{bits}": dtypes.DTYPES[f"{sign}{bits}"] for sign in ("int", "uint") for bits in (8, 16, 32, 64)},
     **{f"fp{bits}": dtypes.DTYPES[f"float{bits}"] for bits in (16, 32, 64)},
-    "i1": dtypes.boolean, "u1": dtypes.boolean, "bf16": dtypes.bfloat16,
-    "fp8e4nv": dtypes.float8_e4m3fn, "fp8e5": dtypes.float8_e5m2,
+    "i1": dtypes.boolean,
+    "u1": dtypes.boolean,
+    "bf16": dtypes.bfloat16,
+    "fp8e4nv": dtypes.float8_e4m3fn,
+    "fp8e5": dtypes.float8_e5m2,
 }
 """By their names in Triton's signatures."""
 _places: dict[object, Place] = {}

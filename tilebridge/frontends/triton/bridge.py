@@ -141,7 +141,7 @@ class Launcher:
             bound, specialisation, options = self._bind(*map(presented, args), **named)
         except (TypeError, BufferError, OverflowError) as error:
             message = str(error).replace("dynamic_func()", self.fn.__name__)
-            raise _also(type(error))(message, self.span) from None
+            raise ttir.also(ArgumentError, type(error))(message, self.span) from None
         arguments, kinds = list(bound.values()), [each[0] for each in specialisation]
         constants = dict(_constants((), kinds, arguments))
         key = (*kinds, *map(_constant_key, constants.values()), repr(options))
@@ -154,12 +154,6 @@ class Launcher:
             self._compiled[key] = Compiled(source, options, self.target)
         compiled = self.latest = self._compiled[key]
         return compiled, arguments
-
-
-@functools.cache
-def _also(kind: type[Exception]) -> type[ArgumentError]:
-    """Callers that expect Triton may catch what it would raise."""
-    return type("ArgumentError", (ArgumentError, kind), {})
 
 
 def _constants(path: tuple[int, ...], kinds: Sequence[Any], values: Sequence[Any]) -> list[tuple[Any, Any]]:

@@ -48,6 +48,9 @@ class Builder:
         self.approximate: set[Op] = set()
         self.precise: set[Op] = set()
         """The operations that the kernel uses in a form that Triton approximates, and in one that it does not."""
+        self.needs_device: UnsupportedError | None = None
+        """What to raise in a simulator."""
+        self.touches_any_memory = self.forbids_fusion = False
         self.work = 0
         self._axes: dict[tuple[int, int], Var] = {}
 
@@ -111,9 +114,9 @@ class Builder:
     def whole(self, value: Value, name: str, space: Space = Space.FRAGMENT) -> Load:
         """The value's element in a buffer that holds just that value. It is computed now, unless there is one."""
         expr, moving = value.expr, tuple(axis for axis in value.axes if axis.high)
-        if isinstance(expr, Load) and expr.args == moving and expr.buffer.space is space:
-            if expr.buffer.extents == tuple(axis.high + 1 for axis in moving):
-                return expr
+        held = (moving, tuple(axis.high + 1 for axis in moving), space)
+        if isinstance(expr, Load) and (expr.args, expr.buffer.extents, expr.buffer.space) == held:
+            return expr
         element = self.tile(name, value.dtype, value.axes, space)
         self.assign(element, expr)
         return element

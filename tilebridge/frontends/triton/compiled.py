@@ -7,6 +7,7 @@ one program, and by alignment and overlap to one variant of that.
 from __future__ import annotations
 
 import hashlib
+import math
 import operator
 import os
 import threading
@@ -14,7 +15,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tilebridge.core.errors import ArgumentError, TargetError
+from tilebridge.core.errors import ArgumentError, TargetError, UnsupportedError
 from tilebridge.core.ir import Buffer, Guards, SizeFacts
 from tilebridge.core.ir.program import LARGEST_SIZE
 from tilebridge.core.target import Target
@@ -82,6 +83,8 @@ class Choice:
     def variant(
         self, numbers: Sequence[Any], allocations: Mapping[int, Allocation], where: Destination, device: Device | None
     ) -> tuple[JITKernel, Variant]:
+        if where.interpreter and self.imported.needs_device:
+            raise self.imported.needs_device
         overlapping = self._overlaps(allocations)
         misaligned = tuple([at for at in allocations if numbers[at] % _ALIGNMENT])
         is_large = any(numbers[at + 1] > _SIZES[0].high for at in allocations)
@@ -144,6 +147,7 @@ class Compiled:
             module = self.module_for(target)[1]
             choice = Choice(Imported(module, self.layout.leaves, numbers, pads, self.options, target, self.span))
         choices.append(choice)
+        self.name = choice.imported.name
         return choice
 
     def _where(self, allocations: Mapping[int, Allocation]) -> tuple[Destination, Device]:
@@ -189,6 +193,15 @@ class Compiled:
         numbers, choice, variant = self._prepare(arguments, grid, needs_device=True)
         device = variant.device
         assert device
+        if (
+            self.options["launch_cooperative_grid"]
+            and math.prod(grid) > device.units
+            and not variant.destination.interpreter
+        ):
+            message = (
+                f"a cooperative grid of {math.prod(grid)} programs exceeds the {device.units} that surely run at once"
+            )
+            raise UnsupportedError(message, self.span)
         launch = variant.bind(choice.slots(numbers, device)) if min(grid) > 0 else lambda _: None
         like = None if device.place == HOST else next(filter(arrays.is_torch, arguments), None)
         return Bound(launch, arrays.stream_reader(device.place, like), self)

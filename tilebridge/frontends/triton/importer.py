@@ -22,6 +22,7 @@ from tilebridge.frontends.triton.values import Item, Value
 for _module in ("debugging", "elementwise", "folds", "libdevice", "memory", "shapes"):
     importlib.import_module(f"{__package__}.{_module}")  # Each registers its handlers.
 
+_NO_FUSION = {"cuda": ("--fmad=false",), "hip": ("-ffp-contract=off",)}
 _THREADS_PER_WARP = 32
 _MOST_ACCUMULATORS = 160
 """Registers for each thread. With more, the products' operands would spill."""
@@ -67,9 +68,14 @@ class Imported:
         self.name, self.span, self.target, self.warps = function.text("sym_name"), span, target, options["num_warps"]
         self.body, self.has_dots = tuple(builder.body), builder.has_dots
         self.notes, self.names = tuple(builder.notes), builder.names
-        self.options = Options(approximate=frozenset(op.name for op in builder.approximate - builder.precise))
+        may_fuse = options["enable_fp_fusion"] and not builder.forbids_fusion
+        self.options = Options(
+            approximate=frozenset(op.name for op in builder.approximate - builder.precise),
+            compile_flags=() if may_fuse else _NO_FUSION.get(target.backend, ()),
+        )
         self.written = {access.buffer.storage for access in accesses(self.body) if access.mode is not Mode.READ}
-        self.follows_addresses = parameters.memory in parameters.params
+        self.follows_addresses = builder.touches_any_memory or parameters.memory in parameters.params
+        self.needs_device = builder.needs_device
 
     def program(self, overlapping: bool) -> Program:
         parameters, body = self.parameters, tidy(self.body, overlapping, self.has_dots)

@@ -19,9 +19,18 @@ _SAME += ("copysign", "isnan", "isinf", "fma", "fmod", "fabs")
 _OPS = {
     **{name: Op(name) for name in _SAME},
     **{f"{width}{op.value}_rn": op for width in "fd" for op in (Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.SQRT)},
-    "abs": Op.ABS, "llabs": Op.ABS, "nearbyint": Op.ROUND, "fma_rn": Op.FMA, "fmaf_rn": Op.FMA,
-    "clz": Op.CLZ, "clzll": Op.CLZ, "popc": Op.POPCOUNT, "popcll": Op.POPCOUNT, "llrint": Op.ROUND,
-    "fdivide": Op.DIV, "frsqrt_rn": Op.RSQRT,
+    "abs": Op.ABS,
+    "llabs": Op.ABS,
+    "nearbyint": Op.ROUND,
+    "fma_rn": Op.FMA,
+    "fmaf_rn": Op.FMA,
+    "clz": Op.CLZ,
+    "clzll": Op.CLZ,
+    "popc": Op.POPCOUNT,
+    "popcll": Op.POPCOUNT,
+    "llrint": Op.ROUND,
+    "fdivide": Op.DIV,
+    "frsqrt_rn": Op.RSQRT,
 }
 _ROUNDINGS = {"rn": Op.ROUND, "rz": Op.TRUNC, "rd": Op.FLOOR, "ru": Op.CEIL}
 _INTEGERS = {"int": int32, "uint": uint32, "ll": int64, "ull": uint64}
@@ -150,6 +159,7 @@ def _call(builder: Builder, *args: Expr) -> Expr:
     plain = symbol.removeprefix("__nv_").removeprefix("fast_")
     # A last letter may give the width.
     name = next((each for each in (plain, re.sub("[fd]$", "", plain)) if each in _OPS or each in _COMPOSED), plain)
+    builder.forbids_fusion |= bool(re.fullmatch("[fd](add|sub|mul)_rn", name))
     if name in _OPS:
         (builder.approximate if "fast_" in symbol else builder.precise).add(_OPS[name])
         return cast(apply(_OPS[name], *args), dtype)

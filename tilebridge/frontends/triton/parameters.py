@@ -17,7 +17,8 @@ from tilebridge.frontends.triton.values import Pointee, Value
 MEMORY_START, _MEMORY_BYTES = 4096, 1 << 47
 """The tensor through which addresses that come from data are followed."""
 _GRID_LIMITS = ((65535, 1 << 20, (1 << 31) - 1), (1, 65535, (1 << 31) - 1), (1, 65535, (1 << 31) - 1))
-_INT32_MAX = (1 << 31) - 1
+_LARGEST_SIZE = 1 << 30
+"""Up to here, a size can be rounded up to whole tiles without leaving 32 bits."""
 
 
 class Leaf(NamedTuple):
@@ -42,7 +43,7 @@ def integer_facts(value: int, leaf: Leaf) -> Facts:
     if value == 1 and leaf.specialised:
         return Facts(1, 1)
     divisor = min(value & -value or 16, 16) if leaf.specialised and value % 4 == 0 else 1
-    low, high = (value > 0, _INT32_MAX) if 0 <= value <= _INT32_MAX else leaf.dtype.limits
+    low, high = (value > 0, _LARGEST_SIZE) if 0 <= value <= _LARGEST_SIZE else leaf.dtype.limits
     return Facts(-(-low // divisor) * divisor, high // divisor * divisor, divisor)
 
 

@@ -83,32 +83,28 @@ def _forget_compiled_graphs() -> None:
         sys.modules["torch._inductor.utils"].clear_caches()
 
 
-def _launches(target: str | None) -> Iterator[contextlib.AbstractContextManager[None]]:
+def _launches(name: str | None) -> Iterator[contextlib.AbstractContextManager[None]]:
     triton = ttir.require_triton()
     tuner = triton.runtime.Autotuner
     tune, warm = tuner.run, tuner.warmup
 
     def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return from_triton(kernel, target).run(*args, **kwargs)
+        return from_triton(kernel, name).run(*args, **kwargs)
 
     def tuned(method: Callable[..., Any], kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        ours = kernel if hasattr(kernel, "is_bridged") else from_triton(kernel, target)
+        ours = kernel if hasattr(kernel, "is_bridged") else from_triton(kernel, name)
         ours.configs = kernel.configs
         result = method(ours, *args, **kwargs)
         kernel.best_config = getattr(ours, "best_config", None)
         return result
 
-    def compile_source(src: Any, **settings: Any) -> Compiled:
+    def compile_(src: Any, target: object = None, options: Any = None, **_: object) -> Compiled:
         if not isinstance(src, triton.compiler.ASTSource):
             raise UnsupportedError("triton.compile of a file of Triton's IR is not supported")
-        options = settings.get("options") or {}
-        return Compiled(src, {name: options[name] for name in ttir.OPTIONS if name in options}, target)
-
-    def compile_(src: Any, target: object = None, options: object = None, **_: object) -> Compiled:
-        return compile_source(src, options=options)
+        return Compiled(src, {key: value for key, value in (options or {}).items() if key in ttir.OPTIONS}, name)
 
     yield _replaced(triton.JITFunction, "run", run)
-    yield _replaced(triton.JITFunction, "__getitem__", lambda kernel, grid: from_triton(kernel, target)[grid])
+    yield _replaced(triton.JITFunction, "__getitem__", lambda kernel, grid: from_triton(kernel, name)[grid])
     yield _replaced(tuner, "run", lambda kernel, /, *args, **kwargs: tuned(tune, kernel, args, kwargs))
     yield _replaced(tuner, "warmup", lambda kernel, /, *args, **kwargs: tuned(warm, kernel, args, kwargs))
     for module in (triton, triton.compiler, sys.modules["triton.compiler.compiler"]):

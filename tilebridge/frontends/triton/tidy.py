@@ -12,6 +12,7 @@ from collections.abc import Iterable
 
 from tilebridge.core.effects import Access, Mode, accesses
 from tilebridge.core.ir import Atomic, Body, Buffer, Expr, If, Let, Load, Order, Parallel, Space, Stmt, Store, Var, walk
+from tilebridge.core.ir.foreign import Foreign
 
 
 def _filling(stmt: Stmt) -> Store | None:
@@ -144,8 +145,12 @@ def _match(a: Buffer, b: Buffer) -> bool:
 
 
 def _orders(stmt: Stmt) -> bool:
-    atomics = [inner for inner in walk.statements([stmt]) if isinstance(inner, Atomic)]
-    return any(atomic.order is not Order.RELAXED or not atomic.values for atomic in atomics)
+    """Whether other accesses must keep their side of it."""
+    return any(
+        (isinstance(inner, Atomic) and (inner.order is not Order.RELAXED or not inner.values))
+        or (isinstance(inner, Foreign) and not inner.pure)
+        for inner in walk.statements([stmt])
+    )
 
 
 def _is_straight(loop: Parallel) -> bool:

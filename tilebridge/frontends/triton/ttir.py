@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import os
 import re
@@ -16,7 +17,15 @@ from tilebridge.core.target import Target
 
 OLDEST, NEWEST = (3, 6), (3, 9)
 
-OPTIONS = {"num_warps": 4, "num_stages": 3, "num_ctas": 1, "debug": False, "sanitize_overflow": True}
+OPTIONS = {
+    "num_warps": 4,
+    "num_stages": 3,
+    "num_ctas": 1,
+    "debug": False,
+    "sanitize_overflow": True,
+    "enable_fp_fusion": True,
+    "launch_cooperative_grid": False,
+}
 """The launch options that we read, with Triton's defaults."""
 _FRONTEND_OPTIONS = {
     "supported_fp8_dtypes": ("fp8e4nv", "fp8e5"),
@@ -40,12 +49,23 @@ def require_triton() -> Any:
     return triton
 
 
+@functools.cache
+def also(ours: type[TileError], theirs: type[Exception]) -> type[TileError]:
+    """An error of ours that is also what Triton would raise, since libraries and the autotuner catch that."""
+    return type(ours.__name__, (ours, theirs), {"__init__": _describe})
+
+
+def _describe(error: TileError, message: str, span: Span | None = None, hint: str = "") -> None:
+    error.args, error.message, error.span, error.hint = (message,), message, span, hint
+
+
 def library_folder() -> str:
     return os.path.join(os.path.dirname(require_triton().__file__), "")
 
 
 def checked_options(given: Mapping[str, Any], span: Span | None) -> dict[str, Any]:
     """The options that matter here. The rest of what Triton's own backends take only tunes those backends."""
+    from triton import knobs
     from triton.backends import backends
 
     modules = [importlib.import_module(each.compiler.__module__) for each in backends.values()]
@@ -53,12 +73,14 @@ def checked_options(given: Mapping[str, Any], span: Span | None) -> dict[str, An
     known = {*OPTIONS, *(name for kind in kinds for name in getattr(kind, "__dataclass_fields__", ()))}
     if unknown := [name for name in given if name not in known]:
         raise ArgumentError(f"{unknown[0]!r} is neither a parameter of the kernel nor a launch option", span)
-    for name in ("launch_cooperative_grid", "ir_override"):
-        if given.get(name):
-            raise ArgumentError(f"the launch option {name} is not supported", span)
-    options = {name: usual if given.get(name) is None else given[name] for name, usual in OPTIONS.items()}
+    if given.get("ir_override"):
+        raise ArgumentError("the launch option ir_override is not supported", span)
+    defaults = OPTIONS | {"enable_fp_fusion": knobs.language.default_fp_fusion}
+    options = {name: usual if given.get(name) is None else given[name] for name, usual in defaults.items()}
     if options["num_warps"] < 1 or options["num_warps"].bit_count() != 1:
-        raise ArgumentError(f"num_warps is {options['num_warps']}, but must be a power of two", span)
+        raise also(ArgumentError, AssertionError)(
+            f"num_warps must be a power of 2, and is {options['num_warps']}", span
+        )
     return options
 
 
@@ -130,13 +152,10 @@ def span_of(function: Any, line: int = 1) -> Span:
 
 
 def _refusal(error: Any, function: Any) -> TileError:
-    """An error that is both ours and Triton's own, since libraries and the autotuner catch that."""
     cause = error
     while not getattr(cause, "error_message", None) and cause.__cause__:
         cause = cause.__cause__
     message = f"Triton rejects the kernel: {getattr(cause, 'error_message', None) or cause}"
-    kind = type(type(error).__name__, (ProgramError, type(error)), {"__init__": Exception.__init__})
-    refusal: TileError = kind(message)
-    span = span_of(function, getattr(error.node, "lineno", 1))
-    vars(refusal).update(vars(error), message=message, span=span, hint="")
+    refusal = also(ProgramError, type(error))(message, span_of(function, getattr(error.node, "lineno", 1)))
+    vars(refusal).update(vars(error) | vars(refusal))
     return refusal
