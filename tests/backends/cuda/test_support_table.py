@@ -3,12 +3,12 @@
 import re
 from pathlib import Path
 
-from tilebridge.backends.cuda.atomics import rules
-from tilebridge.backends.cuda.targets import TARGETS
+from tilebridge.backends.cuda import targets as cuda
+from tilebridge.backends.hip import targets as hip
 from tilebridge.core.ir import AtomicOp, Space
 from tilebridge.core.ir.dtypes import DTYPES
-from tilebridge.core.passes.atomics import find_rule
-from tilebridge.core.target import Machine
+from tilebridge.core.passes.atomics import extremum_by_integers, find_rule
+from tilebridge.plugins import registry
 
 PAGE = Path(__file__).parents[3] / "docs" / "atomics.md"
 TABLES = re.compile(r"(?<=<!-- support -->\n).*(?=<!-- /support -->)", re.DOTALL)
@@ -21,7 +21,9 @@ def way(machine, op, dtype, space):
         return "-"
     scalar = find_rule(machine, op, dtype, space)
     vectors = [f"x{width}" for width in (2, 4, 8) if find_rule(machine, op, dtype, space, width)]
-    return " ".join(["loop" if scalar is None else "integer" if scalar.lower else "PTX", *vectors[-1:]])
+    return " ".join(
+        ["loop" if scalar is None else "integer" if scalar.lower is extremum_by_integers else "yes", *vectors[-1:]]
+    )
 
 
 def entry(machine, row, column):
@@ -34,8 +36,8 @@ def entry(machine, row, column):
 
 def tables():
     groups = {}
-    for arch, target in TARGETS.items():
-        machine = Machine(target, rules(target))
+    for arch, target in (cuda.TARGETS | hip.TARGETS).items():
+        machine = registry.machine(target)
         rows = [["", *COLUMNS], ["---"] * (len(COLUMNS) + 1)]
         rows += [[row, *(entry(machine, row, column) for column in COLUMNS)] for row in ROWS]
         groups.setdefault("\n".join(f"| {' | '.join(row)} |" for row in rows), []).append(arch)

@@ -1,6 +1,6 @@
 """One kernel for each dtype, which runs every operation, width and space under contention, with and without results.
 
-Orders and scopes take turns, starting at another place for each dtype.
+Orders and scopes take turns, starting at another place for each dtype. Six shifts give every case every order.
 """
 
 import functools
@@ -46,7 +46,7 @@ class Case:
     scope: Scope
 
 
-def cases(dtype):
+def cases(dtype, shift=0):
     widths = [width for width in (1, 2, 4, 8) if width * dtype.bytes <= 16]
     found, turn = [], DTYPES_WITH_ATOMICS.index(dtype)
     for op, width, space, returns in itertools.product(AtomicOp, widths, (Space.GLOBAL, Space.SHARED), (False, True)):
@@ -57,7 +57,7 @@ def cases(dtype):
             orders = ORDERS.get(op, list(Order))
             scopes = list(Scope)[space is Space.GLOBAL :]
             turn += 1
-            order = orders[(turn + turn // len(orders)) % len(orders)]
+            order = orders[(turn + turn // len(orders) + shift) % len(orders)]
             found.append(Case(op, width, space, returns, order, scopes[turn % len(scopes)]))
     return found
 

@@ -9,7 +9,7 @@ import tilebridge
 import tilebridge.language as T
 from tests.core.cfamily.cases import edges
 from tests.core.passes import atomic_matrix as matrix
-from tests.core.passes.bare import run_on
+from tests.core.passes.bare import ptx_of, run_on
 from tilebridge.backends.cuda.targets import TARGETS
 from tilebridge.core.errors import UnsupportedError
 from tilebridge.core.ir import Op
@@ -23,9 +23,11 @@ def array(values, dtype):
     return np.array(values, DTYPES[dtype].numpy)
 
 
+@pytest.mark.parametrize("shift", [0, *(pytest.param(shift, marks=pytest.mark.gpu) for shift in range(1, 6))])
 @pytest.mark.parametrize("dtype", matrix.DTYPES_WITH_ATOMICS, ids=str)
-def test_the_matrix_under_contention(run, dtype):
-    cases = matrix.cases(dtype)
+def test_the_matrix_under_contention(run, dtype, shift):
+    """A machine with a GPU runs all orders, in the simulator too."""
+    cases = matrix.cases(dtype, shift)
     initial, values, olds = matrix.arguments(dtype, cases)
     final = initial.copy()
     run(tilebridge.compile(matrix.program(dtype, cases)), final, values, olds)
@@ -144,7 +146,7 @@ def test_a_tile_add_keeps_its_order(run, target, dtype, order):
     cells, values = array(np.zeros(256), dtype), array(np.arange(256) % 9, dtype)
     run(tilebridge.compile(tile_add(dtype, order)), cells, values)
     assert cells.tolist() == (np.arange(256) % 9 * 3).tolist()
-    assembly = tilebridge.compile(tile_add(dtype, order), target=target.removeprefix("sim:")).get_assembly()
+    assembly = ptx_of(tile_add(dtype, order), target)
     updates = re.findall(r"(fence\.sc\.gpu; )?(?:atom|red)\.(\w+)\.gpu", assembly)
     assert set(updates) == {("", "acq_rel") if order == "acq_rel" else ("fence.sc.gpu; ", "acquire")}
 

@@ -13,6 +13,7 @@ from tilebridge.core.errors import ProgramError
 from tilebridge.core.ir.dtypes import DTYPES
 
 LINEAR, TENSOR, PLAIN = "1D bulk", "TMA", None
+WITH_TMA = ("cuda", "sim:cuda:sm_90a", "sim:cuda:sm_100", "sim:cuda:sm_120")
 NO_TMA = {tilebridge.PassConfigKey.TL_DISABLE_TMA_LOWER: True}
 NO_ROLES = {tilebridge.PassConfigKey.TL_DISABLE_WARP_SPECIALIZED: True}
 
@@ -24,7 +25,7 @@ def launch(run, target):
     def launch(program, *arrays, because="", pass_configs=None, **ways):
         kernel = tilebridge.compile(program, pass_configs=pass_configs)
         run(kernel, *arrays)
-        text, has_tma = kernel.explain(), "sm_80" not in target
+        text, has_tma = kernel.explain(), target in WITH_TMA
         for kind, way in ways.items():
             taken = set(re.findall(rf"^ +(1D bulk|TMA) {kind} of", text, re.MULTILINE))
             assert taken == ({way} if way and has_tma else set()), text
@@ -184,9 +185,11 @@ def test_it_can_be_turned_off_for_a_copy_or_a_kernel(launch, kind):
 def test_the_eviction_policy_reaches_the_instruction(launch, target, policy, kind, way, shape):
     keywords = {"eviction_policy": policy, "disable_tma": way is PLAIN}
     text = check(launch, kind, way, "", shape, (0, 0), (8, 32), **keywords)
+    if "cuda" not in target:
+        return
     program = one_copy(kind, shape, (0, 0), (8, 32), "float32", **keywords)
     assembly = tilebridge.compile(program, target=target.removeprefix("sim:")).get_assembly()
-    is_asynchronous = kind == "load" or (way is not PLAIN and "sm_80" not in target)
+    is_asynchronous = kind == "load" or (way is not PLAIN and target in WITH_TMA)
     assert bool(re.search(rf"L2::{policy}.*; cp\.async\S+L2::cache_hint", assembly)) == is_asynchronous
     assert (f"{policy} has no effect" in text) != is_asynchronous
 
@@ -361,11 +364,11 @@ def row_sums(stages):
 
 
 @pytest.mark.parametrize("stages", [0, 2, 3])
-def test_loads_in_loops_and_branches(launch, stages):
+def test_loads_in_loops_and_branches(launch, target, stages):
     x, z, trips = numbers((8, 128)), numbers((8, 128), start=9), np.array([0, 1, 2, 7], np.int32)
     y, expected = np.zeros((2, 4, 128), np.float32)
     text = launch(row_sums(stages), x, z, trips, y, load=LINEAR)
-    assert ("pipelined" in text) == bool(stages)
+    assert ("pipelined" in text) == bool(stages) or target == "cpu"
     for block, count in enumerate(trips):
         latest = np.zeros(128, np.float32)
         for row in [*range(count)] * 2:

@@ -118,3 +118,18 @@ def test_the_target_decides_the_widest_shuffle():
     with pytest.raises(UnsupportedError, match="wider than the 32 lanes") as caught:
         run_on(main, out, shuffles=rules)
     assert "shfl_xor" in caught.value.span.text
+
+
+@pytest.mark.parametrize("name", ["sim:hip:gfx942", "sim:hip:gfx1100"])
+def test_a_gemm_on_32_threads_whatever_the_wave(name):
+    @T.prim_func
+    def main(A: T.Tensor((32, 32), "float16"), C: T.Tensor((32, 32), "float32")):
+        with T.Kernel(1, threads=32):
+            a, product = T.alloc_shared((32, 32), "float16"), T.alloc_fragment((32, 32), "float32")
+            T.copy(A, a)
+            T.gemm(a, a, product, clear_accum=True)
+            T.copy(product, C)
+
+    a, c = np.random.default_rng(0).integers(-4, 5, (32, 32)).astype(np.float16), np.zeros((32, 32), np.float32)
+    tilebridge.compile(main, target=name)(a, c)
+    np.testing.assert_array_equal(c, a @ a)

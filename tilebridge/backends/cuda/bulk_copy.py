@@ -249,7 +249,8 @@ class Tma(BulkEngine):
             span,
         )
         return TensorPlan(
-            summary=f"{' x '.join(map(str, box))} boxes" + (f", {span}-byte swizzle" if span else ""),
+            summary=f"{' x '.join(map(str, box))}{'-element' * (len(box) == 1)} boxes"
+            + (f", {span}-byte swizzle" if span else ""),
             queue=self.stores,
             prepare=(Issue(ptx.PrefetchDescriptor(), (descriptor,)),),
             descriptor=descriptor,
@@ -260,5 +261,9 @@ class Tma(BulkEngine):
 
 
 def copy_engines(target: Target) -> Sequence[CopyEngine]:
-    engines = {"bulk_copy": Tma(target), "cp_async": AsyncCopies(), "ldmatrix": MatrixMoves(target)}
+    engines: dict[str, CopyEngine] = {
+        "bulk_copy": Tma(target),
+        "cp_async": AsyncCopies(),
+        "ldmatrix": MatrixMoves(target),
+    }
     return [engine for feature, engine in engines.items() if feature in target.features]

@@ -55,6 +55,8 @@ class MatrixMoves(WaveEngine):
         offset = walk.substitute(
             access.offset, {thread: warp * 32 + row * 4 + word, access.element: matrix * per_word + part}
         )
+        if size == 4 and (coefficient(offset, row), coefficient(offset, word)) == (4, 1):
+            return None  # Neighbouring lanes want neighbouring words, which plain accesses serve in one pass too.
         straight = offset - word * per_word - part
         own_row = thread % 8
         if _is_row(straight, (word, part), size):

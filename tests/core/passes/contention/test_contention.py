@@ -8,7 +8,7 @@ import pytest
 
 import tilebridge
 import tilebridge.language as T
-from tests.core.passes.bare import run_on
+from tests.core.passes.bare import ptx_of, run_on
 from tilebridge.backends import sim
 from tilebridge.core.ir import AtomicOp, ShuffleMode, Space
 from tilebridge.core.ir.dtypes import DTYPES
@@ -235,7 +235,7 @@ def test_threads_that_return_early_miss_no_flush(run):
 
 def global_atomics(program, target):
     """The order and operation of each, and each barrier, as they stand in the assembly."""
-    assembly = tilebridge.compile(program, target=target.removeprefix("sim:")).get_assembly()
+    assembly = ptx_of(program, target)
     found = re.findall(r"(?:red|atom)\.(\w+)\.gpu\.global\.(\w+)|(bar)(?:rier)?\.sync", assembly)
     return [" ".join(filter(None, parts)) for parts in found]
 
@@ -365,13 +365,15 @@ def test_a_float_sum_whose_old_value_is_used_is_not_regrouped(run):
     assert not check_dispatch(run, dispatch(8, "float32"), 8, dtype="float32")
 
 
-def test_tickets_are_distinct(run):
+@pytest.mark.parametrize("per_thread", [False, True])
+def test_tickets_are_distinct(run, per_thread):
     @T.prim_func
     def main(Keys: T.Tensor((LENGTH,), "int32"), Fill: T.Tensor((64,), "int32"), Slot: T.Tensor((LENGTH,), "int32")):
-        with T.Kernel(T.ceildiv(LENGTH, BLOCK), threads=THREADS) as b:
-            for i in T.Parallel(BLOCK):
-                if b * BLOCK + i < LENGTH:
-                    Slot[b * BLOCK + i] = T.atomic_add(Fill[Keys[b * BLOCK + i]], 1, return_prev=True)
+        block = THREADS if per_thread else BLOCK
+        with T.Kernel(T.ceildiv(LENGTH, block), threads=THREADS) as b:
+            for i in [T.get_thread_binding()] if per_thread else T.Parallel(block):
+                if b * block + i < LENGTH:
+                    Slot[b * block + i] = T.atomic_add(Fill[Keys[b * block + i]], 1, return_prev=True)
 
     keys, fill, slots = keys_of("skewed", 64), np.zeros(64, np.int32), np.zeros(LENGTH, np.int32)
     assert launch(run, main, keys, fill, slots) == {RESERVED}

@@ -8,27 +8,33 @@ merged either.
 
 from __future__ import annotations
 
+import collections
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from tilebridge.core import loops
+from tilebridge.core.effects import accesses
 from tilebridge.core.ir import (
+    Atomic,
     Barrier,
+    Body,
     Buffer,
     Expr,
     For,
+    If,
     Kernel,
     Let,
     Parallel,
     Return,
     Space,
+    Store,
     Var,
     ceildiv,
     const,
     minimum,
     walk,
 )
-from tilebridge.core.passes.contention.destinations import may_wait, points, shared_bytes, size
+from tilebridge.core.passes.contention.destinations import may_wait, orders_memory, points, shared_bytes, size
 from tilebridge.core.passes.context import Context
 
 _THREADS_THAT_FILL_A_DEVICE = 1 << 18
@@ -75,6 +81,22 @@ def merge(kernel: Kernel, context: Context, tables: Iterable[Buffer]) -> Kernel:
     context.note(kernel.span, f"blocks are merged into at most {kept}, to flush their atomics less often")
     loop = For(turn, turns, body, span=kernel.span)
     return dataclasses.replace(kernel, grid=(minimum(total, kept),), blocks=(block,), body=(loop,), band=0)
+
+
+def as_one_loop(kernel: Kernel, context: Context) -> Kernel:
+    """Per-thread code as a `Parallel` loop over the threads, where they share no data. Else it changes nothing."""
+    everything = list(walk.statements(kernel.body))
+    if not all(isinstance(stmt, Let | If | Store | Atomic) for stmt in everything) or orders_memory(kernel.body):
+        return kernel
+    uses = collections.Counter(context.storage(access.buffer) for access in accesses(kernel.body))
+    written = context.effects(*kernel.body).writes
+    if any(buffer.space is not Space.GLOBAL or (count > 1 and buffer in written) for buffer, count in uses.items()):
+        return kernel
+
+    def body(position: Sequence[Var]) -> Body:
+        return walk.Substitution({kernel.thread: position[0]}).body(kernel.body)
+
+    return dataclasses.replace(kernel, body=(loops.parallel((kernel.threads,), body, kernel.span),))
 
 
 def widen(kernel: Kernel, context: Context) -> Kernel:

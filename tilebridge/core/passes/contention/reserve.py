@@ -43,7 +43,7 @@ from tilebridge.core.passes.contention.destinations import (
     shared_room,
     size,
 )
-from tilebridge.core.passes.contention.merge import widen
+from tilebridge.core.passes.contention.merge import as_one_loop, widen
 from tilebridge.core.passes.contention.table import Table, cell_bytes, shows_updates
 from tilebridge.core.passes.context import Context
 
@@ -55,9 +55,10 @@ _MOST_POINTS_PER_THREAD = 32
 def reserve(kernel: Kernel, context: Context) -> Kernel:
     if not any(_is_ticket(site) for destination in destinations(kernel, context) for site in destination.sites):
         return kernel
-    wide = widen(kernel, context)
+    looped = as_one_loop(kernel, context)
+    wide = widen(looped, context)
     changes = _cuts(wide, context)
-    if changes and wide is not kernel:
+    if changes and wide is not looped:
         context.note(kernel.span, "each block takes the points of several, to reserve longer ranges")
     return dataclasses.replace(wide, body=walk.transform(wide.body, changes.get)) if changes else kernel
 
