@@ -1,114 +1,119 @@
-"""Runs workloads in a worker process, which is replaced when one of them faults the device, crashes or hangs."""
+"""Runs the workloads on every target through an executor, and saves each result as it comes."""
 
 from __future__ import annotations
 
-import importlib.util
-import multiprocessing
+import contextlib
+import dataclasses
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from multiprocessing.connection import Connection
-from pathlib import Path
-from typing import Any
+import uuid
+from collections.abc import Generator, Sequence
+from concurrent.futures import Executor, Future, as_completed
 
 from rich.console import Console
 
-from tilebridge.bench import report
-from tilebridge.bench.workload import Result
+from tilebridge.bench import jobs, results, tables
+from tilebridge.bench.contenders import LANGUAGES
+from tilebridge.bench.method import Contents
+from tilebridge.bench.results import Result
+from tilebridge.bench.settings import Settings
 from tilebridge.core.errors import ArgumentError, TargetError
-from tilebridge.runtime import destinations
+from tilebridge.core.target import Target
+from tilebridge.plugins import registry
+from tilebridge.runtime import cluster, destinations
 
 
-@dataclass(frozen=True)
-class Settings:
-    pattern: str = ""
-    target: str | None = None
-    tilelang: bool = False
-    quick: bool = False
-    output: Path | None = None
-    timeout: float = 45
-    """The seconds that one workload may take. Compiling them all may take ten times that."""
-
-
-def _work(settings: Settings, done: Sequence[str], pipe: Connection) -> None:
-    """Sends the names of the workloads left, None when they are compiled, and then each result and whether to go on."""
-    from tilebridge.bench.collection import collect
-    from tilebridge.bench.method import Runner
-
-    everything = collect(settings.quick).workloads.values()
-    chosen = [each for each in everything if re.search(settings.pattern, each.name) and each.name not in done]
-    pipe.send([each.name for each in chosen])
-    runner = Runner(settings.target, settings.tilelang)
-    runner.compile(chosen)
-    pipe.send(None)
-    for workload in chosen:
-        result = runner.run(workload)
-        try:
-            runner.synchronize()
-        except TargetError:
-            pipe.send((result, False))
-            return
-        pipe.send((result, True))
-
-
-def _receive(pipe: Connection, seconds: float) -> Any:
-    if not pipe.poll(seconds):
-        raise TimeoutError(f"it did not finish in {seconds:g} s")
+def matcher(pattern: str) -> re.Pattern[str]:
     try:
-        return pipe.recv()
-    except EOFError:
-        raise ChildProcessError("the worker process died") from None
-
-
-def _session(settings: Settings, done: Sequence[str]) -> Iterator[tuple[Result, bool]]:
-    """The results that one worker delivers, each with whether it is the last of the suite."""
-    context = multiprocessing.get_context("spawn")
-    pipe, far_end = context.Pipe(duplex=False)
-    worker = context.Process(target=_work, args=(settings, done, far_end))
-    worker.start()
-    far_end.close()
-    try:
-        try:
-            names = _receive(pipe, 10 * settings.timeout)
-            _receive(pipe, 10 * settings.timeout)
-        except OSError as error:
-            raise TargetError(f"the workloads could not be compiled: {error}") from None
-        if not names:
-            raise ArgumentError(f"no workload matches {settings.pattern!r}")
-        for name in names:
-            try:
-                result, healthy = _receive(pipe, settings.timeout)
-            except OSError as error:
-                result, healthy = Result(name, error=str(error)), False
-            yield result, name == names[-1]
-            if not healthy:
-                return
-        worker.join(5)
-    finally:
-        worker.kill()
-        worker.join()
-
-
-def run_suite(settings: Settings, console: Console) -> bool:
-    """Whether every kernel of ours compiled and gave the right result."""
-    try:
-        re.compile(settings.pattern)
+        return re.compile(pattern)
     except re.error as error:
-        raise ArgumentError(f"{settings.pattern!r} is no regular expression: {error}") from None
-    for module in ("torch", "tilelang") if settings.tilelang else ("torch",):
-        if importlib.util.find_spec(module) is None:
-            raise TargetError(f"these benchmarks need {module}", hint=f"Install it: pip install {module}.")
-    machine = report.describe_machine(*destinations.select(settings.target, None), settings.quick)
-    console.print(", ".join(f"{key}: {value}" for key, value in machine.items()), soft_wrap=True)
-    results: list[Result] = []
-    finished = False
-    while not finished:
-        for result, last in _session(settings, [each.name for each in results]):
-            results.append(result)
-            finished = last
-            console.print(report.progress(result), soft_wrap=True)
+        raise ArgumentError(f"{pattern!r} is no regular expression: {error}") from None
+
+
+def default_targets(settings: Settings) -> list[str]:
+    """Every device present. A quick run also simulates the backends that have none."""
+    if named := destinations.requested(None):
+        return [named]
+    if settings.scheduler:
+        if not (found := cluster.cluster_targets(settings.scheduler)):
+            raise TargetError("no worker has a device", hint="Start workers with tilebridge, or name a --target.")
+        return found
+    found = cluster.present_targets()
+    for backend in registry.backends() if settings.quick else ():
+        if not any(name.partition(":")[0] == backend for name in found):
+            simulated = [each for each in registry.targets(backend) if _has_models(each)]
+            names = [f"sim:{each.name}" for each in simulated]
+            found += [destinations.SIMULATED] if destinations.SIMULATED in names else names[:1]
+    return found or [destinations.SIMULATED]
+
+
+def _has_models(target: Target) -> bool:
+    return registry.hook.tilebridge_instruction_models(target=target) is not None
+
+
+def _announce(target: str, contents: Contents, console: Console) -> list[Result]:
+    """Says what will run, and gives a failed result for each source of workloads that is broken."""
+    machine = next((each.machine for each in contents.blanks.values()), {"target": target})
+    console.print(f"{len(contents.blanks)} workloads; {tables.describe(machine)}", soft_wrap=True)
+    return [Result(source, error=why, machine=dict(machine)) for source, why in contents.broken.items()]
+
+
+def _in_turn(todo: Sequence[jobs.Job], console: Console) -> Generator[tuple[Result, str]]:
+    """Each result, and how far the run has come. One target at a time, so that none disturbs another's times."""
+    for job in todo:
+        contents = job.contents()
+        yield from ((result, "-") for result in _announce(job.target, contents, console))
+        names = list(contents.blanks)
+        for at, name in enumerate(names):
+            yield job.measure(name, names[at + 1 :]), f"{at + 1}/{len(names)}"
+        jobs.finish(job)
+
+
+def _spread(todo: Sequence[tuple[jobs.Job, Executor]], console: Console) -> Generator[tuple[Result, str]]:
+    pending: dict[Future[Result], Result] = {}
+    try:
+        for job, executor in todo:
+            contents = executor.submit(job.contents).result()
+            yield from ((result, "-") for result in _announce(job.target, contents, console))
+            pending |= {executor.submit(job.measure, name, ()): blank for name, blank in contents.blanks.items()}
+        for at, future in enumerate(as_completed(pending)):
+            try:
+                result = future.result()
+            except Exception as error:
+                result = dataclasses.replace(pending[future], error=results.explain(error))
+            yield result, f"{at + 1}/{len(pending)}"
+    finally:
+        for future in pending:
+            future.cancel()
+
+
+def run_suite(settings: Settings, console: Console | None = None, executor: Executor | None = None) -> list[Result]:
+    """Runs each workload as a job of the executor, or of `settings.scheduler`; with neither, here and in turn."""
+    console = console or Console(quiet=True)
+    matcher(settings.pattern)
+    if unknown := [each for each in settings.languages if each not in LANGUAGES]:
+        raise ArgumentError(f"there is no language {unknown[0]!r}", hint=f"There are {' and '.join(LANGUAGES)}.")
+    if settings.output:
+        results.write(settings.output, None)
+    targets = dict.fromkeys(settings.targets or default_targets(settings))
+    todo = [jobs.Job(uuid.uuid4().hex, settings, target) for target in targets]
+    found: list[Result] = []
+    with contextlib.ExitStack() as stack:
+        executors: list[Executor] = []
+        for job in todo:
+            stack.callback(jobs.finish, job)
+            if executor:
+                executors.append(executor)
+            elif settings.scheduler:
+                executors.append(remote := cluster.ClusterExecutor(settings.scheduler, job.target))
+                stack.callback(remote.shutdown, wait=False, cancel_futures=True)
+            else:
+                destinations.resolve(job.target)
+        stream = _spread(list(zip(todo, executors, strict=True)), console) if executors else _in_turn(todo, console)
+        for result, position in stack.enter_context(contextlib.closing(stream)):
+            found.append(result)
             if settings.output:
-                report.save(settings.output, machine, results)
-    console.width = console.width if console.is_terminal else 200
-    console.print(report.table(results))
-    return not any(result.failures for result in results)
+                results.save(settings.output, found)
+            console.print(f"[{position}] {tables.progress(result)}", soft_wrap=True)
+    if not found:
+        raise ArgumentError(f"no workload for {', '.join(targets)} matches {settings.pattern!r}")
+    return found
