@@ -17,16 +17,17 @@ from tilebridge.core.ir.dtypes import DTYPES, unsigned
 from tilebridge.core.ir.ops import compute
 
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
+SHIFTS = [0, *(pytest.param(shift, marks=pytest.mark.gpu) for shift in range(1, 6))]
+"""A machine with a GPU has the time for every order of every case, simulated and compiled too."""
 
 
 def array(values, dtype):
     return np.array(values, DTYPES[dtype].numpy)
 
 
-@pytest.mark.parametrize("shift", [0, *(pytest.param(shift, marks=pytest.mark.gpu) for shift in range(1, 6))])
+@pytest.mark.parametrize("shift", SHIFTS)
 @pytest.mark.parametrize("dtype", matrix.DTYPES_WITH_ATOMICS, ids=str)
 def test_the_matrix_under_contention(run, dtype, shift):
-    """A machine with a GPU runs all orders, in the simulator too."""
     cases = matrix.cases(dtype, shift)
     initial, values, olds = matrix.arguments(dtype, cases)
     final = initial.copy()
@@ -48,10 +49,11 @@ def test_the_matrix_has_each_order_with_each_operation():
     assert len(seen) == 8 * 6 * 2 + 4 + 3
 
 
+@pytest.mark.parametrize("shift", SHIFTS)
 @pytest.mark.parametrize("arch", TARGETS)
 @pytest.mark.parametrize("dtype", matrix.DTYPES_WITH_ATOMICS, ids=str)
-def test_the_matrix_compiles(arch, dtype):
-    kernel = tilebridge.compile(matrix.program(dtype, matrix.cases(dtype)), target=f"cuda:{arch}")
+def test_the_matrix_compiles(arch, dtype, shift):
+    kernel = tilebridge.compile(matrix.program(dtype, matrix.cases(dtype, shift)), target=f"cuda:{arch}")
     assert ".local" not in kernel.get_assembly()
 
 
