@@ -32,7 +32,7 @@ def _users(body: Body) -> dict[Buffer, list[Stmt]]:
     return {buffer: found for buffer, found in users.items() if not buffer.base and buffer not in viewed}
 
 
-def hold_operands(kernel: Kernel, context: Context) -> Kernel:
+def operands_to_registers(kernel: Kernel, context: Context) -> Kernel:
     """Keeps in registers a left operand that is loaded once and multiplied in a loop, as attention's queries are.
 
     That saves reading it in each iteration, and a block has only 64 KiB of LDS on most architectures.
