@@ -69,16 +69,28 @@ claimed:
   %left = sub i64 %blocks, %first
   %count = call i64 @llvm.smin(i64 %left, i64 %chunk)
   %end = add i64 %first, %count
+  %x.first = urem i64 %first, %width
+  %line = udiv i64 %first, %width
+  %y.first = urem i64 %line, %height
+  %z.first = udiv i64 %line, %height
   br label %run
 run:
   %block = phi i64 [%first, %claimed], [%following, %ran]
-  %x = urem i64 %block, %width
-  %plane = udiv i64 %block, %width
-  %y = urem i64 %plane, %height
-  %z = udiv i64 %plane, %height
+  %x = phi i64 [%x.first, %claimed], [%x.next, %ran]
+  %y = phi i64 [%y.first, %claimed], [%y.next, %ran]
+  %z = phi i64 [%z.first, %claimed], [%z.next, %ran]
   switch i64 %kernel, label %ran [{cases}]
 {calls}
 ran:
+  %x.more = add i64 %x, 1
+  %x.ends = icmp eq i64 %x.more, %width
+  %x.next = select i1 %x.ends, i64 0, i64 %x.more
+  %y.step = zext i1 %x.ends to i64
+  %y.more = add i64 %y, %y.step
+  %y.ends = icmp eq i64 %y.more, %height
+  %y.next = select i1 %y.ends, i64 0, i64 %y.more
+  %z.step = zext i1 %y.ends to i64
+  %z.next = add i64 %z, %z.step
   %following = add i64 %block, 1
   %more = icmp slt i64 %following, %end
   br i1 %more, label %run, label %report, !llvm.loop !0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
+from tilebridge.backends.cpu.fuse import is_plain, is_pointwise
 from tilebridge.core import loops
 from tilebridge.core.ir import (
     Body,
@@ -14,6 +15,7 @@ from tilebridge.core.ir import (
     For,
     Kernel,
     Let,
+    Parallel,
     Reduce,
     Scan,
     Space,
@@ -34,15 +36,26 @@ _ACCUMULATORS = 4
 _Position = Sequence[Expr | int]
 
 
-def expand_folds(kernel: Kernel, context: Context) -> Kernel:
-    def change(stmt: Stmt) -> Body | None:
-        if isinstance(stmt, Copy):
-            return (loops.copy_loop(stmt),)
-        if isinstance(stmt, Reduce):
-            return _Fold(stmt).reduce(context.target.vector_bytes // 4)
-        return _Fold(stmt).scan() if isinstance(stmt, Scan) else None
+def expand_copies(kernel: Kernel, context: Context) -> Kernel:
+    body = walk.transform(kernel.body, lambda stmt: (loops.copy_loop(stmt),) if isinstance(stmt, Copy) else None)
+    return dataclasses.replace(kernel, body=body)
 
-    return dataclasses.replace(kernel, body=walk.transform(kernel.body, change))
+
+def expand_folds(kernel: Kernel, context: Context) -> Kernel:
+    def expanded(body: Body) -> Body:
+        result: list[Stmt] = []
+        for before, stmt in zip((None, *body), body, strict=False):
+            if isinstance(stmt, Reduce):
+                fold = _Fold(stmt)
+                if isinstance(before, Parallel) and fold.can_absorb(before, context):
+                    fold.producer = before
+                    result.pop()
+                result += fold.reduce(context.target.vector_bytes // 4)
+            else:
+                result += _Fold(stmt).scan() if isinstance(stmt, Scan) else (walk.with_bodies(stmt, expanded),)
+        return tuple(result)
+
+    return dataclasses.replace(kernel, body=expanded(kernel.body))
 
 
 class _Fold:
@@ -51,6 +64,18 @@ class _Fold:
         self.dests = [region.buffer for region in stmt.dests]
         extents = stmt.sources[0].extents
         self.length, self.others = extents[self.axis], extents[: self.axis] + extents[self.axis + 1 :]
+        self.is_along_rows = self.length > 1 and max(self.others[self.axis :], default=1) == 1
+        self.producer: Parallel | None = None
+        """The loop before, if each of its points is to run just before its term is folded."""
+
+    def can_absorb(self, loop: Parallel, context: Context) -> bool:
+        sources = [region.buffer for region in self.stmt.sources]
+        return (
+            self.is_along_rows
+            and loop.extents == sources[0].shape
+            and is_plain(loop, context)
+            and all(is_pointwise(loop, source, context) for source in sources)
+        )
 
     def _at(self, others: Sequence[Expr], step: Expr | int) -> tuple[Expr | int, ...]:
         return (*others[: self.axis], step, *others[self.axis :])
@@ -72,8 +97,7 @@ class _Fold:
         return self._put(buffers, at, combined(self.stmt.combiner, left, terms))
 
     def reduce(self, lanes: int) -> Body:
-        inner = self.others[self.axis :]
-        if self.length > 1 and max(inner, default=1) == 1:
+        if self.is_along_rows:
             return self._along_rows(lanes)
         step = Var.below("step", self.length)
         start = loops.parallel(
@@ -91,7 +115,12 @@ class _Fold:
         chunk = Var.below("chunk", chunks)
 
         def add(first: Expr | int, count: int) -> Stmt:
-            return loops.parallel((count,), lambda at: self._join(partial, at, self._terms(row, first + at[0])), None)
+            lane = Var.below("lane", count)
+            body = self._join(partial, [lane], self._terms(row, first + lane))
+            if self.producer is not None:
+                point = dict(zip(self.producer.vars, map(index, self._at(row, first + lane)), strict=True))
+                body = (*walk.Substitution(point).body(self.producer.body), *body)
+            return Parallel((lane,), (const(count),), body, span=self.span if count == width else None)
 
         def halve(half: int) -> Stmt:
             return loops.parallel((half,), lambda at: self._join(partial, at, [p[at[0] + half] for p in partial]), None)

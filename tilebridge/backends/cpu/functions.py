@@ -126,7 +126,7 @@ def _sine(x: Expr, phase: float) -> Expr:
     return result if phase else select(x.equals(0.0), x, result)
 
 
-_FLOAT32: dict[Op, Callable[[Expr], Expr]] = {
+POLYNOMIALS: dict[Op, Callable[[Expr], Expr]] = {
     Op.EXP: _exponential,
     Op.EXP2: lambda x: _exponential(x, 2),
     Op.EXP10: lambda x: _exponential(x, 10),
@@ -188,9 +188,9 @@ def definition(op: Op, source: DType, result: DType, count: int) -> Definition |
         value = _conversion(operands[0], result) if is_narrow(source) or is_narrow(result) else None
     elif is_narrow(source):
         value = cast(apply(op, *(cast(operand, float32) for operand in operands)), result)
-    elif source is float32 and op in _FLOAT32:
+    elif source is float32 and op in POLYNOMIALS:
         valid = ~(_abs(operands[0]) > _LARGEST_ANGLE) if op in (Op.SIN, Op.COS) else TRUE
-        return Definition(operands, _FLOAT32[op](operands[0]), valid)
+        return Definition(operands, POLYNOMIALS[op](operands[0]), valid)
     elif source.is_float and op in _ANY_FLOAT:
         value = _ANY_FLOAT[op](*operands)
     return None if value is None else Definition(operands, value)

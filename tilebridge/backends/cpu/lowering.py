@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import time
 
-from tilebridge.backends.cpu.folds import expand_folds
+from tilebridge.backends.cpu.folds import expand_copies, expand_folds
+from tilebridge.backends.cpu.fuse import fuse_loops
 from tilebridge.backends.cpu.gemm import expand_gemms
 from tilebridge.backends.cpu.memory import flatten, legalise_atomics
 from tilebridge.backends.cpu.threads import split_threads
@@ -21,7 +22,7 @@ from tilebridge.core.passes.interface import Pass, Phase
 from tilebridge.core.target import Target
 from tilebridge.plugins import registry
 
-_OWN = (expand_folds, split_threads, expand_gemms, flatten, vectorise, legalise_atomics)
+_OWN = (expand_copies, fuse_loops, expand_folds, split_threads, expand_gemms, flatten, vectorise, legalise_atomics)
 _LARGEST_ON_STACK = 512
 """In bytes. LLVM can keep such a buffer in registers. The others are in the arena that each core has."""
 _CACHE_LINE = 64

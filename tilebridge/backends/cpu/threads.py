@@ -13,7 +13,7 @@ import dataclasses
 import functools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass
 
 from tilebridge.core import loops
@@ -45,7 +45,6 @@ from tilebridge.core.ir import (
     Space,
     Stmt,
     Store,
-    ThreadGroup,
     Var,
     WaveBarrier,
     While,
@@ -61,42 +60,28 @@ from tilebridge.core.ir.dtypes import int32, uint32
 from tilebridge.core.ir.linear import coefficient
 from tilebridge.core.passes.atomics import with_operands_fixed
 from tilebridge.core.passes.context import Context
-from tilebridge.core.passes.divergence import Divergence, exits
+from tilebridge.core.passes.divergence import Divergence, exits, tile_buffers
 from tilebridge.core.passes.shuffles import source_lane
 
 _COLLECTIVES = (Parallel, Gemm, Barrier, WaveBarrier, Shuffle)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _Group(If):
-    """A `ThreadGroup`, as the branch that it is."""
-
-    first: int
-
-
 def split_threads(kernel: Kernel, context: Context) -> Kernel:
-    def branch(stmt: Stmt) -> Body | None:
-        if not isinstance(stmt, ThreadGroup):
-            return None
-        inside = (kernel.thread >= stmt.first) & (kernel.thread < stmt.first + stmt.count)
-        return (_Group(inside, stmt.body, first=stmt.first, span=stmt.span),)
-
-    fragments = [buffer for buffer in walk.buffers(kernel.body) if buffer.space is Space.FRAGMENT]
-    kernel = dataclasses.replace(kernel, body=_moved(kernel.body, fragments))
-    grouped = dataclasses.replace(kernel, body=walk.transform(kernel.body, branch))
-    dealer = _Dealer(grouped, Divergence(grouped, context))
-    kernel = dataclasses.replace(kernel, body=walk.transform(dealer.body(kernel.body, 0, kernel.threads), branch))
+    fragments = {buffer for buffer in walk.buffers(kernel.body) if buffer.space is Space.FRAGMENT}
+    tiles = fragments & tile_buffers(kernel.body)
+    body = _moved(_moved(kernel.body, tiles, Space.SHARED), fragments - tiles, Space.LOCAL)
+    kernel = dataclasses.replace(kernel, body=body)
+    deal = functools.partial(_dealt, kernel, Divergence(kernel, context).varying, _locals(body))
+    kernel = dataclasses.replace(kernel, body=walk.transform(body, deal))
     return dataclasses.replace(kernel, body=_Splitter(kernel, context).run())
 
 
-def _moved(body: Body, buffers: Iterable[Buffer]) -> Body:
-    """Puts the buffers in shared memory."""
-
+def _moved(body: Body, buffers: Iterable[Buffer], space: Space) -> Body:
     @functools.cache
-    def shared(buffer: Buffer) -> Buffer:
-        return dataclasses.replace(buffer, space=Space.SHARED, base=buffer.base and shared(buffer.base))
+    def moved(buffer: Buffer) -> Buffer:
+        return dataclasses.replace(buffer, space=space, base=buffer.base and moved(buffer.base))
 
-    return walk.Substitution({}, {buffer: shared(buffer) for buffer in buffers}).body(body)
+    return walk.Substitution({}, {buffer: moved(buffer) for buffer in buffers}).body(body)
 
 
 def _locals(body: Iterable[Stmt]) -> Counter[Buffer]:
@@ -108,29 +93,19 @@ def _unbound(body: Iterable[Stmt]) -> set[Var]:
     return walk.used(body) - {var for stmt in walk.statements(body) for var in walk.bound(stmt)}
 
 
-class _Dealer:
-    """Deals out to the threads the points of each `Parallel` that uses what only a thread has."""
-
-    def __init__(self, kernel: Kernel, divergence: Divergence) -> None:
-        self.thread, self.varying, self.uses = kernel.thread, divergence.varying, _locals(kernel.body)
-
-    def body(self, body: Body, first: int, count: int) -> Body:
-        return tuple(self._statement(stmt, first, count) for stmt in body)
-
-    def _statement(self, stmt: Stmt, first: int, count: int) -> Stmt:
-        if isinstance(stmt, ThreadGroup):
-            first, count = stmt.first, stmt.count
-        if not isinstance(stmt, Parallel):
-            return walk.with_bodies(stmt, lambda inner: self.body(inner, first, count))
-        outlives = any(n < self.uses[local] and local in self.varying for local, n in _locals([stmt]).items())
-        shuffles = any(isinstance(inner, _COLLECTIVES) for inner in walk.statements(stmt.body))
-        if not outlives and not shuffles and self.varying.isdisjoint(_unbound([stmt])):
-            return stmt
-        points = math.prod(extent.high for extent in stmt.extents)
-        turn = Var.below("turn", -(-points // count))
-        point = turn * count + self.thread - first
-        inner = walk.Substitution(loops.unflatten(point, stmt.vars)).body(stmt.body)
-        return For(turn, const(turn.high + 1), loops.guarded(point < points, inner, stmt.span), span=stmt.span)
+def _dealt(kernel: Kernel, varying: Set[Var | Buffer], uses: Counter[Buffer], stmt: Stmt) -> Body | None:
+    """Deals out to the threads the points of a `Parallel` that uses what only a thread has."""
+    if not isinstance(stmt, Parallel):
+        return None
+    outlives = any(count < uses[local] and local in varying for local, count in _locals([stmt]).items())
+    shuffles = any(isinstance(inner, _COLLECTIVES) for inner in walk.statements(stmt.body))
+    if not outlives and not shuffles and varying.isdisjoint(_unbound([stmt])):
+        return None
+    points = math.prod(extent.high for extent in stmt.extents)
+    turn = Var.below("turn", -(-points // kernel.threads))
+    point = turn * kernel.threads + kernel.thread
+    inner = walk.Substitution(loops.unflatten(point, stmt.vars)).body(stmt.body)
+    return (For(turn, const(turn.high + 1), loops.guarded(point < points, inner, stmt.span), span=stmt.span),)
 
 
 @dataclass(frozen=True)
@@ -140,8 +115,6 @@ class _Place:
     masks: tuple[Buffer, ...] = ()
     loop: int = 0
     """The position of the nearest loop's mask. That of its iteration comes next."""
-    first: int = 0
-    """A thread that is here if any is, for the operands of a tile statement."""
 
     def within(self, *masks: Buffer) -> _Place:
         return dataclasses.replace(self, masks=(*self.masks, *masks))
@@ -165,7 +138,7 @@ class _Splitter:
         body = walk.transform(body, lambda stmt: () if isinstance(stmt, Store) and stmt.buffer in unread else None)
         others = [b for b in walk.buffers(body) if b.space is Space.LOCAL and b.storage not in self.private]
         widen = _Widen([b for b in others if b.storage in self.divergence.varying], self.thread, self.kernel.threads)
-        return _moved(walk.transform(body, widen.statement), others)
+        return _moved(walk.transform(body, widen.statement), others, Space.SHARED)
 
     def _array(self, name: str) -> Buffer:
         return Buffer.dense(name, int32, Space.SHARED, (self.kernel.threads,))
@@ -310,8 +283,6 @@ class _Splitter:
                 return ()
             case Parallel():
                 self.private.update(_locals([stmt]).keys() & self.divergence.varying)
-            case Gemm() if any(map(self.divergence.varies, walk.expressions(stmt))):
-                return (If(TRUE, (Let(self.thread, const(place.first)), *self._restored([stmt]))),)
             case Break() | Continue() | Return() if stmt in self.divergence.divergent:
                 start = 0 if isinstance(stmt, Return) else place.loop + isinstance(stmt, Continue)
                 leave = [Store(mask, (self.thread,), const(0, int32)) for mask in place.masks[start:]]
@@ -329,9 +300,8 @@ class _Splitter:
         tests = ((stmt.condition, stmt.then), (~stmt.condition, stmt.otherwise))
         arms = [(self._array("taken"), test, body) for test, body in tests if body]
         result = [self._loop([self._set(mask, self._holds(place) & test) for mask, test, _ in arms])]
-        inner = dataclasses.replace(place, first=stmt.first) if isinstance(stmt, _Group) else place
         for mask, _, body in arms:
-            result += self._if_any(mask, self._body(body, inner.within(mask)))
+            result += self._if_any(mask, self._body(body, place.within(mask)))
         return tuple(result)
 
     def _repeat(self, stmt: For | While, place: _Place) -> Body:

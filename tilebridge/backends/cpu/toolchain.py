@@ -58,7 +58,7 @@ def host() -> Host:
 
 def version() -> str:
     stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in library_files()]
-    return f"{stamps} {host()}"
+    return f"LLVM {call('target.llvm_version_major')} of apache-tvm, for {host().cpu}\n{stamps} {host()}"
 
 
 def _wrapper(source: str) -> Handle:

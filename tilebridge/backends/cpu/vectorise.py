@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
+from tilebridge.backends.cpu.functions import POLYNOMIALS
 from tilebridge.backends.cpu.lanes import Lanes
 from tilebridge.core import loops
 from tilebridge.core.effects import accesses
@@ -16,6 +17,7 @@ from tilebridge.core.ir import (
     INDEX,
     TRUE,
     ZERO,
+    Apply,
     Body,
     Buffer,
     Const,
@@ -75,7 +77,10 @@ def _expanded(loop: Parallel, context: Context) -> Body:
         if var is not None and loop.span:
             context.note(loop.span, f"not vectorised: {reason}")
         return _serial(list(loop.vars), loop.body)
-    width = min(var.high + 1, widest)
+    values = [value for stmt in walk.statements(loop.body) for value in walk.expressions(stmt)]
+    # A polynomial is one long chain, so two registers' worth keep the core busier.
+    has_chains = any(isinstance(node, Apply) and node.op in POLYNOMIALS for node in walk.nodes(values))
+    width = min(var.high + 1, widest * 2 if has_chains else widest)
     if loop.span:
         context.note(loop.span, f"vectors of {width} along {var.name}")
     return _serial([other for other in loop.vars if other is not var], _Row(var, width, loop.body).body())
@@ -122,13 +127,16 @@ class _Row:
     def body(self) -> Body:
         settled, start, stop = self._clear_range()
         plain = walk.transform(walk.Substitution(dict.fromkeys(settled, TRUE)).body(self.inner), _pruned)
-        if self.vectors == 1 and not settled:
-            return self._vector(ZERO, plain)
+        whole, rest = divmod(self.var.high + 1, self.width)
+        if not settled:
+            step = Var.below("step", whole)
+            tail = _lanes(self.var, const(whole * self.width), rest, plain) if rest else ()
+            return *_serial([step], _lanes(self.var, step * self.width, self.width, plain)), *tail
         first, count = Var.like("first", start), Var.like("count", maximum(stop - start, 0))
         result: list[Stmt] = [Let(first, start), Let(count, maximum(stop - start, 0))]
         if count.high:
             step = Var.below("step", count)
-            result.append(For(step, count, self._vector(first + step, plain, (self.var.high + 1) // self.width)))
+            result.append(For(step, count, self._vector(first + step, plain, whole)))
         if count.low < self.vectors:
             step = Var.below("step", self.vectors - count)
             masked = self._vector(select(step < first, step, step + count), self.inner, self.vectors)
@@ -160,16 +168,17 @@ class _Row:
                     settled.append(test)
         return settled, minimum(start, whole), stop
 
-    def _vector(self, number: Expr, body: Body, bound: int = 1) -> Body:
+    def _vector(self, number: Expr, body: Body, bound: int) -> Body:
         """The body on one vector, whose number is below `bound`."""
-        vector, lane = (
-            Var("vector", INDEX, max(number.low, 0), min(number.high, bound - 1)),
-            Var.below("lane", self.width),
-        )
-        position = vector * self.width + lane
-        spread = _Spread(self.var, position, lane)
-        inside = loops.guarded(position <= self.var.high, walk.transform(body, spread.statement))
-        return Let(vector, number), Lanes(lane, inside)
+        vector = Var("vector", INDEX, max(number.low, 0), min(number.high, bound - 1))
+        return Let(vector, number), *_lanes(self.var, vector * self.width, self.width, body)
+
+
+def _lanes(var: Var, start: Expr, count: int, body: Body) -> Body:
+    """The body for `count` values of `var`, less those beyond its range."""
+    lane = Var.below("lane", count)
+    spread = walk.transform(body, _Spread(var, start + lane, lane).statement)
+    return (Lanes(lane, loops.guarded(start + lane <= var.high, spread)),)
 
 
 class _Spread(walk.Substitution):
