@@ -10,6 +10,7 @@ demo: .venv/.demo
 
 test: lint
 	$(BIN)/pytest -n 2
+	$(BIN)/tilebridge bench --quick
 
 lint: .venv/.test
 	$(BIN)/ruff check .

@@ -92,7 +92,7 @@ def run(target):
         from tests.backends.hip import harness
 
         return harness.run
-    return (lambda kernel, *args, **kwargs: kernel(*args, **kwargs)) if target.startswith("sim:") else _run_on_gpu
+    return _run_on_gpu if target.startswith("cuda") else lambda kernel, *args, **kwargs: kernel(*args, **kwargs)
 
 
 def _root(array):
