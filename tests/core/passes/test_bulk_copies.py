@@ -334,6 +334,31 @@ def test_a_load_sees_what_the_kernel_has_stored(launch):
     assert y.tolist() == list(range(255, -1, -1))
 
 
+@pytest.mark.parametrize("manual", [False, True])
+def test_loads_until_the_data_say_stop(launch, manual):
+    """The place of each load comes from the last one. With no automatic barriers, the engine still gets its own."""
+
+    @T.prim_func
+    def main(Links: T.Tensor((8, 64), "int32"), Sums: T.Tensor((3, 64), "int32")):
+        with T.Kernel(3, threads=64) as b:
+            row, t = T.alloc_shared((64,), "int32"), T.get_thread_binding()
+            at, total = T.alloc_var("int32", b), T.alloc_var("int32", 0)
+            while True:
+                T.copy(Links[at, 0], row)
+                total += row[63 - t]
+                at = row[0]
+                if at == 0:
+                    break
+            Sums[b, t] = total
+
+    links, sums = numbers((8, 64), "int32"), np.zeros((3, 64), np.int32)
+    links[:, 0] = [5, 9, 0, 0, 0, 7, 0, 2]
+    launch(
+        main, links, sums, load=TENSOR, pass_configs={tilebridge.PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC: manual}
+    )
+    np.testing.assert_array_equal(sums[:, ::-1], [links[[0, 5, 7, 2]].sum(axis=0), links[1], links[2]])
+
+
 def row_sums(stages):
     """Each block loads some rows of X in a loop, and every other one of Z. The tiles are also written in place."""
 

@@ -327,6 +327,37 @@ def test_blocks_reserve_together_where_the_grid_is_large(run):
     assert "takes the points of several" in kernel.explain()
 
 
+@pytest.mark.parametrize("options", [{}, {"pass_configs": MANUAL_BARRIERS}], ids=["automatic", "manual"])
+def test_all_at_once_on_a_dynamic_grid_and_strided_tables(run, options):
+    rows, length, height, width, pitch = map(T.dynamic, ("rows", "length", "height", "width", "pitch"))
+
+    @T.prim_func
+    def main(
+        Keys: T.Tensor((rows, length), "int32"),
+        Fill: T.StridedTensor((height, width), (pitch, 1), "int32"),
+        Next: T.Tensor((1,), "int64"),
+        Top: T.Tensor((height,), "float32"),
+        Tickets: T.Tensor((2, rows, length), "int64"),
+    ):
+        with T.Kernel(T.ceildiv(length, 128), rows, threads=THREADS) as (x, y):
+            for i in T.Parallel(128):
+                at = x * 128 + i
+                if at < length:
+                    key = Keys[y, at]
+                    Tickets[0, y, at] = T.atomic_add(Fill[key // 30, key % 30], 1, return_prev=True)
+                    T.atomic_max(Top[key // 30], at)
+                    Tickets[1, y, at] = T.atomic_add(Next[0], 1, return_prev=True)
+
+    keys, tickets = keys_of("skewed", 900, 4900).reshape(7, 700), np.zeros((2, 7, 700), np.int64)
+    fill, top = np.zeros((30, 40), np.int32), np.zeros(30, np.float32)
+    rewrites = launch(run, main, keys, fill[:, :30], np.zeros(1, np.int64), top, tickets, **options)
+    assert rewrites >= {RESERVED, GATHERED, MERGED}
+    assert fill[:, :30].ravel().tolist() == counts_of(keys, 900).tolist() and not fill[:, 30:].any()
+    assert all(sorted(tickets[0][keys == key]) == list(range((keys == key).sum())) for key in range(900))
+    assert sorted(tickets[1].ravel()) == list(range(4900))
+    assert top.tolist() == [np.nonzero(keys // 30 == row)[1].max(initial=0) for row in range(30)]
+
+
 def test_points_that_wait_for_each_other_reserve_nothing(run):
     @T.prim_func
     def main(Next: T.Tensor((1,), "int32"), Serving: T.Tensor((1,), "int32"), Served: T.Tensor((64,), "int32")):
