@@ -67,11 +67,11 @@ def declared(stmt: Stmt) -> Iterable[Access]:
     return ()
 
 
-def own_accesses(stmt: Stmt) -> Iterator[Access]:
+@walk.remembered
+def own_accesses(stmt: Stmt) -> tuple[Access, ...]:
     """The statement's accesses, without those of its bodies."""
-    for load in walk.loads(walk.expressions(stmt)):
-        yield Access(_element(load.buffer, load.args), Mode.READ)
-    yield from declared(stmt)
+    loads = walk.loads(walk.expressions(stmt))
+    return (*(Access(_element(load.buffer, load.args), Mode.READ) for load in loads), *declared(stmt))
 
 
 def accesses(body: Iterable[Stmt]) -> Iterator[Access]:

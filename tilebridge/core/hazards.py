@@ -58,6 +58,11 @@ class Touch:
     by_tile: bool = False
     """Whether the compiler, and not the user, has chosen the threads that make it."""
 
+    def coarsened(self) -> Touch:
+        """The same by any thread, anywhere in the buffer."""
+        anywhere = (None,) * len(self.indices)
+        return dataclasses.replace(self, indices=anywhere, ranging=frozenset(), agent=Agent())
+
     def renamed(self, values: Mapping[Var, Expr]) -> Touch:
         """The touch at other values of some variables, which may be any in their ranges."""
         if all(index is None or index.free.isdisjoint(values) for index in self.indices):
@@ -127,6 +132,9 @@ def may_conflict(earlier: Touch, later: Touch, context: Context) -> bool:
 
 def collide(earlier: Touch, later: Touch) -> bool:
     """For two that may conflict: whether different threads may be at one cell."""
+    axes = zip(earlier.indices, later.indices, strict=True) if earlier.buffer is later.buffer else ()
+    if any(a is not None and b is not None and (a.high < b.low or b.high < a.low) for a, b in axes):
+        return False
     if earlier.agent.key is None or earlier.agent.key != later.agent.key:
         return earlier.buffer is not later.buffer or not _apart(earlier, later, {})
     if not earlier.agent.points:

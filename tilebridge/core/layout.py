@@ -31,6 +31,8 @@ class Axis(enum.Enum):
     REGISTER = "register"
     THREAD = "thread"
 
+    __hash__ = object.__hash__
+
 
 class Digit(NamedTuple):
     extent: int
@@ -53,6 +55,15 @@ def _merged(digits: Iterable[Digit]) -> tuple[Digit, ...]:
         elif digit.extent > 1:
             result.append(digit)
     return tuple(result)
+
+
+@functools.lru_cache(maxsize=1024)
+def _index(digits: tuple[Digit, ...], thread: Expr, register: Expr) -> Expr:
+    weight, parts = 1, []
+    for digit in digits:
+        parts.append((digit.of(thread if digit.axis is Axis.THREAD else register), weight))
+        weight *= digit.extent
+    return combine(parts)
 
 
 @dataclass(frozen=True)
@@ -112,14 +123,7 @@ class Layout:
 
     def position(self, thread: Expr, register: Expr) -> tuple[Expr, ...]:
         """The element that a thread holds in a register."""
-        position = []
-        for own in self.digits:
-            weight, parts = 1, []
-            for digit in own:
-                parts.append((digit.of(thread if digit.axis is Axis.THREAD else register), weight))
-                weight *= digit.extent
-            position.append(combine(parts))
-        return tuple(position)
+        return tuple(_index(own, thread, register) for own in self.digits)
 
     def locate(self, position: Sequence[Expr], axis: Axis) -> Expr:
         """The owner, or the register, of an element."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -19,6 +20,12 @@ _BETWEEN = 1 << 20
 """Room between register strides, for digits that a projection adds before `Layout.of` numbers them."""
 
 
+@functools.lru_cache(maxsize=256)
+def _register(count: int) -> Expr:
+    """Loops with one layout share this variable, and so their expressions. It never reaches a kernel."""
+    return counter("register", count)
+
+
 class Placement:
     """A loop's points as functions of the thread and of a register number."""
 
@@ -26,8 +33,12 @@ class Placement:
         self.variables = tuple(variables)
         self.layout = layout
         self.thread = thread
-        self.register = counter("register", layout.registers)
-        self.place = walk.Substitution(dict(zip(variables, layout.position(thread, self.register), strict=True)))
+        self.register = _register(layout.registers)
+
+    @functools.cached_property
+    def place(self) -> walk.Substitution:
+        position = self.layout.position(self.thread, self.register)
+        return walk.Substitution(dict(zip(self.variables, position, strict=True)))
 
     def _agree(self, a: Expr, b: Expr) -> bool:
         if a is b:
@@ -125,7 +136,8 @@ def _splits(extents: Sequence[int], threads: int) -> Iterator[tuple[int, ...]]:
             return
 
 
-def coalesced(shape: Sequence[int], fastest: int, width: int, item_bytes: int, threads: int, lanes: int) -> Layout:
+@functools.lru_cache(maxsize=256)
+def coalesced(shape: tuple[int, ...], fastest: int, width: int, item_bytes: int, threads: int, lanes: int) -> Layout:
     """Vectors of `width` along axis `fastest`, with neighbouring threads on neighbouring vectors.
 
     It wastes the fewest registers that it can on padding. Other things equal, a row goes to one wave.

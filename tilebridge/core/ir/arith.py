@@ -20,10 +20,21 @@ if TYPE_CHECKING:
     from tilebridge.core.ir.buffers import Buffer
 
 _SALTS = {op: zlib.crc32(op.value.encode()) for op in Op}
+_REMEMBERED = 1 << 13
+"""Passes build the same indices again and again, so the latest results are kept."""
 
 
 def const(value: Number, dtype: DType = INDEX) -> Const:
     """`value` converted to `dtype`: integers wrap, and floats round."""
+    return _integer(value) if dtype is INDEX and type(value) is int else _literal(value, dtype)
+
+
+@functools.lru_cache(maxsize=_REMEMBERED)
+def _integer(value: int) -> Const:
+    return _literal(value, INDEX)
+
+
+def _literal(value: Number, dtype: DType) -> Const:
     if isinstance(value, float) and not dtype.is_float:
         with np.errstate(all="ignore"):
             value = convert(np.asarray(value, np.float64), float64, dtype).item()
@@ -103,16 +114,20 @@ def _fold(op: Op, args: Sequence[Expr], dtype: DType) -> Expr | None:
 
 def _typed(operands: Sequence[Operand]) -> tuple[Expr, ...]:
     """Python numbers take the dtype of the expressions beside them."""
-    dtype = next((operand.dtype for operand in operands if isinstance(operand, Expr)), INDEX)
-    args = tuple([operand if isinstance(operand, Expr) else const(operand, dtype) for operand in operands])
-    if any(arg.dtype is not dtype for arg in args):
-        raise InternalError(f"operands differ in dtype: {', '.join(arg.dtype.name for arg in args)}")
-    return args
+    dtypes = {operand.dtype for operand in operands if isinstance(operand, Expr)}
+    if len(dtypes) > 1:
+        raise InternalError(f"operands differ in dtype: {', '.join(sorted(dtype.name for dtype in dtypes))}")
+    dtype = dtypes.pop() if dtypes else INDEX
+    return tuple([operand if isinstance(operand, Expr) else const(operand, dtype) for operand in operands])
 
 
 def apply(op: Op, *operands: Operand) -> Expr:
     """Any operation but CAST, BITCAST and SELECT. Promotion is the frontend's job: the dtypes must agree."""
-    args = _typed(operands)
+    return _apply(op, _typed(operands))
+
+
+@functools.lru_cache(maxsize=_REMEMBERED)
+def _apply(op: Op, args: tuple[Expr, ...]) -> Expr:
     source = args[0].dtype
     dtype = boolean if op in PREDICATES else source
     simpler = linear.simplify(op, args) if source is INDEX else None
@@ -212,9 +227,15 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
 
 def conjuncts(condition: Expr) -> list[Expr]:
     """The inverse of `all_of`."""
-    if is_op(condition, Op.AND):
-        return [part for arg in condition.args for part in conjuncts(arg)]
-    return [] if condition is TRUE else [condition]
+    parts: list[Expr] = []
+    seen: set[Expr] = {TRUE}
+    stack = [condition]
+    while stack:
+        if (part := stack.pop()) not in seen:
+            seen.add(part)
+            stack += reversed(part.args) if is_op(part, Op.AND) else ()
+            parts += [] if is_op(part, Op.AND) else [part]
+    return parts
 
 
 def rebuild(original: Expr, args: tuple[Expr, ...]) -> Expr:

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 Number: TypeAlias = bool | int | float
 _NOTHING: frozenset[Var] = frozenset()
+DEEPEST_INLINED = 40
+"""A pass puts a variable's value in place of its uses only up to this depth, so that chains of values stay linear."""
 _lock = threading.RLock()
 _serials = itertools.count(1)
 _interned: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
@@ -35,10 +37,11 @@ _interned: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictio
 class Expr:
     """For integers and bools, `low <= value <= high` and `divisor` divides the value (0 divides only 0)."""
 
-    __slots__ = ("__weakref__", "args", "divisor", "dtype", "free", "high", "low", "order", "reads_memory")
+    __slots__ = ("__weakref__", "args", "depth", "divisor", "dtype", "free", "high", "low", "order", "reads_memory")
 
     dtype: DType
     args: tuple[Expr, ...]
+    depth: int
     low: int
     high: int
     divisor: int
@@ -54,14 +57,14 @@ class Expr:
         self.divisor = 1
         self.free = _NOTHING
         self.reads_memory = False
-        age = 0
+        age = depth = 0
         for arg in args:
             if not arg.free <= self.free:
                 self.free = self.free | arg.free if self.free else arg.free
             self.reads_memory |= arg.reads_memory
-            age = max(age, arg.order[0])
+            age, depth = max(age, arg.order[0]), max(depth, arg.depth)
             salt = hash((salt, arg.order[1]))
-        self.order = (age, salt)
+        self.order, self.depth = (age, salt), depth + 1
 
     def __add__(self, other: Operand) -> Expr:
         return arith.apply(Op.ADD, self, other)

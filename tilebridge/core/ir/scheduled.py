@@ -97,6 +97,8 @@ class Background(Stmt):
     body: Body = field(metadata=NESTED)
     ring: Ring | None = None
     eviction: Eviction = Eviction.NORMAL
+    is_vacant: bool = False
+    """Whether a barrier already lies between the slot's last use and here. Other slots may be in use."""
 
 
 @dataclass(frozen=True, eq=False)

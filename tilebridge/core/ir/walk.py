@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -16,6 +17,8 @@ from tilebridge.core.ir.expr import Address, Expr, Load, Var
 from tilebridge.core.ir.statements import Body, Stmt
 
 S = TypeVar("S", bound=Stmt)
+R = TypeVar("R")
+_reads_memory = operator.attrgetter("reads_memory")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,10 +38,27 @@ def _fields(kind: type) -> _Fields:
     )
 
 
-def _leaves(stmt: Stmt, names: tuple[str, ...]) -> Iterator[object]:
+def remembered(compute: Callable[[Stmt], R]) -> Callable[[Stmt], R]:
+    """Keeps a fact about a statement on the statement, which never changes. Most outlive many passes."""
+    key = f"_{compute.__name__}"
+
+    @functools.wraps(compute)
+    def fact(stmt: Stmt) -> R:
+        facts = stmt.__dict__
+        if key not in facts:
+            facts[key] = compute(stmt)
+        result: R = facts[key]
+        return result
+
+    return fact
+
+
+def _leaves(stmt: Stmt, names: tuple[str, ...]) -> list[object]:
+    leaves: list[object] = []
     for name in names:
         value = getattr(stmt, name)
-        yield from value if isinstance(value, tuple) else (value,)
+        leaves += value if isinstance(value, tuple) else (value,)
+    return leaves
 
 
 def bodies(stmt: Stmt) -> list[Body]:
@@ -52,21 +72,25 @@ def bound(stmt: Stmt) -> list[Var]:
 
 def statements(body: Iterable[Stmt]) -> Iterator[Stmt]:
     """Every statement, nested ones too, parents first."""
-    for stmt in body:
-        yield stmt
-        for inner in bodies(stmt):
-            yield from statements(inner)
+    stack = [*body][::-1]
+    while stack:
+        yield (stmt := stack.pop())
+        for name in _fields(type(stmt)).bodies[::-1]:
+            stack += getattr(stmt, name)[::-1]
 
 
-def expressions(stmt: Stmt) -> Iterator[Expr]:
+@remembered
+def expressions(stmt: Stmt) -> tuple[Expr, ...]:
     """The statement's own operand expressions, without those of its bodies."""
+    found: list[Expr] = []
     for leaf in _leaves(stmt, _fields(type(stmt)).operands):
         if isinstance(leaf, Expr):
-            yield leaf
+            found.append(leaf)
         elif isinstance(leaf, Region):
-            yield from leaf.origin
+            found += leaf.origin
         elif isinstance(leaf, Run):
-            yield leaf.offset
+            found.append(leaf.offset)
+    return tuple(found)
 
 
 def nodes(roots: Iterable[Expr], descend: Callable[[Expr], bool] = lambda _: True) -> Iterator[Expr]:
@@ -80,23 +104,24 @@ def nodes(roots: Iterable[Expr], descend: Callable[[Expr], bool] = lambda _: Tru
         elif node not in seen and descend(node):
             seen.add(node)
             stack.append((node, True))
-            stack.extend((arg, False) for arg in reversed(node.args))
+            stack += [(arg, False) for arg in node.args[::-1]]
 
 
 def loads(roots: Iterable[Expr]) -> list[Load]:
-    return [node for node in nodes(roots, lambda node: node.reads_memory) if isinstance(node, Load)]
+    reading = [root for root in roots if root.reads_memory]
+    return [node for node in nodes(reading, _reads_memory) if isinstance(node, Load)] if reading else []
+
+
+@remembered
+def _own_buffers(stmt: Stmt) -> tuple[Buffer, ...]:
+    leaves = (*nodes(expressions(stmt)), *_leaves(stmt, _fields(type(stmt)).operands))
+    named = (leaf.buffer if isinstance(leaf, (Region, Run, Load, Address)) else leaf for leaf in leaves)
+    return tuple(buffer for buffer in named if isinstance(buffer, Buffer))
 
 
 def buffers(body: Iterable[Stmt]) -> list[Buffer]:
     """Every buffer that the statements mention, in order of first appearance."""
-    found: dict[Buffer, None] = {}
-    for stmt in statements(body):
-        for leaf in (*nodes(expressions(stmt)), *_leaves(stmt, _fields(type(stmt)).operands)):
-            if isinstance(leaf, Buffer):
-                found[leaf] = None
-            elif isinstance(leaf, Region | Run | Load | Address):
-                found[leaf.buffer] = None
-    return list(found)
+    return list({buffer: None for stmt in statements(body) for buffer in _own_buffers(stmt)})
 
 
 def used(body: Iterable[Stmt]) -> set[Var]:

@@ -41,7 +41,7 @@ from tilebridge.core.ir import (
 )
 from tilebridge.core.passes.context import Context
 from tilebridge.core.passes.mark_lockstep import mark_lockstep
-from tilebridge.core.passes.resolve_views import resolve_views
+from tilebridge.core.passes.resolve_views import move_resized_views, resolve_views
 from tilebridge.core.passes.separate_points import separate_points
 
 _POINTS_PER_THREAD = 4
@@ -66,7 +66,8 @@ def canonicalise(kernel: Kernel, context: Context) -> Kernel:
                 return (While(TRUE, (leave, *stmt.body), span=stmt.span),)
         return None
 
-    body = separate_points(resolve_views(walk.transform(kernel.body, change), context), context)
+    body = walk.transform(move_resized_views(kernel.body, context), change)
+    body = separate_points(resolve_views(body, context), context)
     return dataclasses.replace(kernel, body=walk.transform(body, lambda stmt: mark_lockstep(stmt, context)))
 
 

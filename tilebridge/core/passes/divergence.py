@@ -29,6 +29,8 @@ from tilebridge.core.ir import (
 from tilebridge.core.ir.scheduled import RingOp
 from tilebridge.core.passes.context import Context
 
+_JUMPS = (Break, Continue, Return)
+
 
 def varies(value: Expr, varying: Set[Var | Buffer]) -> bool:
     return not varying.isdisjoint(value.free) or any(load.buffer.storage in varying for load in walk.loads([value]))
@@ -36,12 +38,13 @@ def varies(value: Expr, varying: Set[Var | Buffer]) -> bool:
 
 def exits(body: Body) -> list[Stmt]:
     """The statements that can leave a loop's body early."""
-    found: list[Stmt] = []
-    for stmt in body:
-        inner = [exit_ for nested in walk.bodies(stmt) for exit_ in exits(nested)]
-        found += [exit_ for exit_ in inner if isinstance(exit_, Return) or not isinstance(stmt, For | While)]
-        found += [stmt] if isinstance(stmt, Break | Continue | Return) else []
-    return found
+    return [found for stmt in body for found in ([stmt] if isinstance(stmt, _JUMPS) else _inner_exits(stmt))]
+
+
+@walk.remembered
+def _inner_exits(stmt: Stmt) -> tuple[Stmt, ...]:
+    inner = [exit_ for nested in walk.bodies(stmt) for exit_ in exits(nested)]
+    return tuple(exit_ for exit_ in inner if isinstance(exit_, Return) or not isinstance(stmt, For | While))
 
 
 def tile_buffers(body: Body) -> set[Buffer]:
@@ -51,6 +54,14 @@ def tile_buffers(body: Body) -> set[Buffer]:
         if isinstance(stmt, TILE_STATEMENTS):
             found.update(a.buffer for a in (accesses(stmt.body) if isinstance(stmt, Parallel) else declared(stmt)))
     return found
+
+
+@walk.remembered
+def _inputs(stmt: Stmt) -> frozenset[Var | Buffer]:
+    values = walk.expressions(stmt)
+    return frozenset(
+        [*(var for value in values for var in value.free), *(x.buffer.storage for x in walk.loads(values))]
+    )
 
 
 class Divergence:
@@ -78,7 +89,7 @@ class Divergence:
         for stmt in body:
             if divergent:
                 self.divergent.add(stmt)
-            differs = any(map(self.varies, walk.expressions(stmt)))
+            differs = not self.varying.isdisjoint(_inputs(stmt))
             if isinstance(stmt, Store) and (differs or divergent) and self._is_private(stmt.buffer):
                 self.varying.add(stmt.buffer.storage)
             if differs or not isinstance(stmt, Let | For | RingOp):

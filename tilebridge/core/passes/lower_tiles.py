@@ -39,6 +39,8 @@ from tilebridge.core.passes.vectorise import MEMORY, Group, can_group, gains_vec
 
 _GROUP = 32
 """The most points whose loads are in flight at once."""
+_FEW_ROUNDS = 4
+"""Up to this many groups are unrolled, so that the loads of one need not wait for the stores of the last."""
 
 
 def lower_tiles(kernel: Kernel, context: Context) -> Kernel:
@@ -49,7 +51,9 @@ def lower_tiles(kernel: Kernel, context: Context) -> Kernel:
 
 
 class _Lowering:
-    def __init__(self, context: Context, written: frozenset[Buffer | Var]) -> None:
+    def __init__(self, context: Context, written: frozenset[Buffer | Var], in_gemm: bool = False) -> None:
+        """Barriers lie between a GEMM's accesses and all others, whichever threads make them."""
+        self.in_gemm = in_gemm
         self.context = context
         self.written = written
 
@@ -65,7 +69,9 @@ class _Lowering:
                 lanes = context.lane_engine and context.lane_engine.evicting(stmt.eviction)
                 return self.body(stmt.body, lanes) + (located(lanes.commit(), stmt) if lanes and not stmt.ring else ())
             case PlannedGemm():
-                return self.body(located(stmt.plan.lower(stmt, context), stmt))
+                return _Lowering(context, self.written, in_gemm=True).body(
+                    located(stmt.plan.lower(stmt, context), stmt)
+                )
             case Await():
                 registers = [context.flat(a.buffer) for a in stmt.finished if a.buffer.space is Space.FRAGMENT]
                 return located(stmt.queue.wait(stmt.pending, list(dict.fromkeys(registers))), stmt)
@@ -103,12 +109,14 @@ class _Lowering:
         if not spaces.isdisjoint(MEMORY) and can_group(loop.body, loop.vars):
             group = Group(inner, context, self.written)
             group.background = background
+            group.wave_fence = () if self.in_gemm else group.wave_fence
             body = self._grouped(group, body, span)
         else:
             body = walk.transform(body, lambda stmt: self._lockstep(stmt) if isinstance(stmt, Lockstep) else None)
             body = loops.unrolled(inner, body, span)
         for counter in reversed(outer):
-            body = (For(counter, const(counter.high + 1), body, unroll=Space.FRAGMENT in spaces, span=span),)
+            unroll = Space.FRAGMENT in spaces or counter.high < _FEW_ROUNDS
+            body = (For(counter, const(counter.high + 1), body, unroll=unroll, span=span),)
         return body
 
 

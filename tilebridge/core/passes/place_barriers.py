@@ -41,6 +41,8 @@ from tilebridge.core.passes.divergence import Divergence, exits
 
 _MOST_COMPARED = 48
 """Past this many accesses to one buffer a barrier is cheaper than comparing each with all the others."""
+_MOST_KEPT = 128
+"""Past this many accesses with no barrier between them, only their buffers are remembered."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -138,6 +140,8 @@ class _Placer:
         for stmt in (part for whole in body for part in self._reading_first(whole, agent)):
             placed, state = self._statement(stmt, state, agent)
             code += placed
+            if len(state.touches) > _MOST_KEPT:
+                state = dataclasses.replace(state, touches=tuple({t.coarsened(): None for t in state.touches}))
         return tuple(code), state
 
     def _reading_first(self, stmt: Stmt, agent: Agent) -> Body:
@@ -169,7 +173,8 @@ class _Placer:
         uniform = isinstance(stmt, If | For | While) and not self._splits(stmt)
         new = self._touches(walk.with_bodies(stmt, lambda _: ()) if uniform else stmt, agent)
         is_role = not uniform and any(isinstance(inner, Barrier) and inner.count for inner in walk.statements([stmt]))
-        waits = not (is_role and state.paired) and self._meets(state, new)
+        is_vacant = isinstance(stmt, Background) and stmt.is_vacant
+        waits = not (is_role and state.paired) and not is_vacant and self._meets(state, new)
         before: Body = (self._barrier(state, stmt),) if waits else ()
         state = _State() if before else state
         if is_role:

@@ -15,11 +15,8 @@ from tilebridge.core.layout import SharedLayout
 from tilebridge.core.passes.context import Context
 
 
-def resolve_views(body: Body, context: Context) -> Body:
-    """No `Reduce` or `Scan` may name a view."""
-    views = [buffer for buffer in walk.buffers(body) if buffer.space is Space.FRAGMENT and buffer.base]
-    if not views:
-        return body
+def move_resized_views(body: Body, context: Context) -> Body:
+    views = list(filter(is_fragment_view, walk.buffers(body)))
     resized = [view.storage for view in views if view.dtype.bits != view.storage.dtype.bits]
     moved = {base: dataclasses.replace(base, space=Space.SHARED) for base in resized}
     for base, shared in moved.items():
@@ -29,7 +26,13 @@ def resolve_views(body: Body, context: Context) -> Body:
         if view.storage in moved:
             moved[view] = dataclasses.replace(view, space=Space.SHARED, base=moved[view.storage])
             context.own_buffers.add(moved[view])
-    body = walk.Substitution({}, moved).body(body)
+    return walk.Substitution({}, moved).body(body) if moved else body
+
+
+def resolve_views(body: Body, context: Context) -> Body:
+    """No view may differ from its fragment in the size of an element, and no `Reduce` or `Scan` may name one."""
+    if not any(map(is_fragment_view, walk.buffers(body))):
+        return body
     return walk.transform(walk.transform(body, lambda stmt: _as_loops(stmt, context)), _Elements({}).statement)
 
 

@@ -63,7 +63,7 @@ def separate_points(body: Body, context: Context) -> Body:
         if not any(access.mode is Mode.READ and access.buffer.storage in written for access in found):
             return None
         loop = _serialised(stmt, context)
-        cutter = _Cutter(loop, context)
+        cutter = _Cutter(loop, written, context)
         phases = cutter.phases(loop.body)
         if len(phases) == 1:
             return (loop,)
@@ -85,13 +85,18 @@ def _pinned(body: Body, pins: tuple[Expr, ...] = ()) -> Iterator[tuple[Stmt, tup
             yield from _pinned(inner, pins if place else (*pins, *equations))
 
 
+def _loaded(loop: Parallel) -> set[Var]:
+    return {var for stmt in walk.statements(loop.body) if not isinstance(stmt, For) for var in walk.bound(stmt)}
+
+
 def _serialised(loop: Parallel, context: Context) -> Parallel:
     read: set[Expr] = set()
     serial: set[Var] = set()
+    loaded = _loaded(loop)
     for stmt, pins in _pinned(loop.body):
         read.update(walk.loads(walk.expressions(stmt)))
         if isinstance(stmt, Store) and stmt.buffer.space is not Space.LOCAL and stmt.buffer[stmt.indices] in read:
-            serial |= _undetermined(stmt, pins, loop)
+            serial |= _undetermined(stmt, pins, loop, loaded)
     if not serial:
         return loop
     body = loop.body
@@ -103,10 +108,9 @@ def _serialised(loop: Parallel, context: Context) -> Parallel:
     return Parallel(kept, tuple(const(var.high + 1) for var in kept), body, span=loop.span)
 
 
-def _undetermined(store: Store, pins: Sequence[Expr], loop: Parallel) -> set[Var]:
+def _undetermined(store: Store, pins: Sequence[Expr], loop: Parallel, loaded: set[Var]) -> set[Var]:
     """The loop's variables in which two points that reach one element differ."""
     moving = {var for var in loop.vars if var.high}
-    loaded = {var for stmt in walk.statements(loop.body) if not isinstance(stmt, For) for var in walk.bound(stmt)}
     plain = [i for i in store.indices if not i.reads_memory and i.free.isdisjoint(loaded)]
     for index in plain:
         terms = [term for term in terms_of(index)[0] if not term.free.isdisjoint(loop.vars)]
@@ -130,15 +134,16 @@ def _undetermined(store: Store, pins: Sequence[Expr], loop: Parallel) -> set[Var
 
 
 class _Cutter:
-    def __init__(self, loop: Parallel, context: Context) -> None:
+    def __init__(self, loop: Parallel, written: set[Buffer], context: Context) -> None:
         self.loop = loop
+        self.written = written
         self.context = context
         self.inner = frozenset(var for stmt in walk.statements([loop]) for var in walk.bound(stmt))
-        self.loaded = {var for s in walk.statements(loop.body) if not isinstance(s, For) for var in walk.bound(s)}
+        self.loaded = _loaded(loop)
         small = math.prod(var.high + 1 for var in loop.vars) <= _MOST_HELD * context.threads
         self.spaces = {Space.FRAGMENT, Space.SHARED, *[Space.GLOBAL] * small}
-        self.pending: list[_Use] = []
-        """The accesses since the last cut."""
+        self.pending: dict[Buffer, dict[Access, Touch]] = collections.defaultdict(dict)
+        """The accesses since the last cut, by the memory that they touch."""
 
     def _touches(self, statements: Iterable[Stmt]) -> list[_Use]:
         found = []
@@ -147,13 +152,18 @@ class _Cutter:
                 origin, space = access.region.origin, access.buffer.space
                 from_data = any(index.reads_memory or not index.free.isdisjoint(self.loaded) for index in origin)
                 is_atomic = isinstance(stmt, Atomic) and (access.buffer, origin) == (stmt.buffer, stmt.indices)
-                if space in self.spaces and not is_atomic and not (from_data and space is Space.GLOBAL):
+                if (
+                    space in self.spaces
+                    and access.buffer.storage in self.written
+                    and not is_atomic
+                    and not (from_data and space is Space.GLOBAL)
+                ):
                     touch = touch_of(access, Agent(self.loop, self.loop.vars), self.inner, self.context)
                     found.append((access, touch))
         return found
 
     @staticmethod
-    def _meet(earlier: Sequence[_Use], later: Sequence[_Use]) -> bool:
+    def _meet(earlier: Iterable[_Use], later: Sequence[_Use]) -> bool:
         """A read and a write that are spelt alike are one point's."""
         return any(
             a.mode is not b.mode and a.buffer.storage is b.buffer.storage and a.region != b.region and collide(x, y)
@@ -166,10 +176,11 @@ class _Cutter:
         result: list[list[Stmt]] = [[]]
         for stmt in (part for whole in body for part in self._reading_first(whole)):
             own = self._touches([stmt] if isinstance(stmt, If) else walk.statements([stmt]))
-            if self._meet(self.pending, own):
-                self.pending = []
+            if any(self._meet(self.pending[use[0].buffer.storage].items(), [use]) for use in own):
+                self.pending.clear()
                 result.append([])
-            self.pending += own
+            for access, touch in own:
+                self.pending[access.buffer.storage][access] = touch
             first, *rest = self._branch(stmt) if isinstance(stmt, If) else [[stmt]]
             result[-1] += first
             result += rest

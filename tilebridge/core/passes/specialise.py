@@ -25,6 +25,7 @@ from tilebridge.core.ir import (
     const,
     walk,
 )
+from tilebridge.core.ir.expr import DEEPEST_INLINED
 from tilebridge.core.passes.context import Context
 
 
@@ -54,7 +55,7 @@ def _rebind(var: Var, extent: Expr, change: walk.Substitution) -> Var:
 
 
 def _refine(body: Body, change: walk.Substitution) -> Body:
-    return tuple(refined for stmt in body for refined in _refine_statement(change.operands(stmt), change))
+    return tuple([refined for stmt in body for refined in _refine_statement(change.operands(stmt), change)])
 
 
 def _refine_statement(stmt: Stmt, change: walk.Substitution) -> Iterator[Stmt]:
@@ -63,7 +64,7 @@ def _refine_statement(stmt: Stmt, change: walk.Substitution) -> Iterator[Stmt]:
         stale = set(walk.bound(stmt))
         change.known = {node: value for node, value in change.known.items() if stale.isdisjoint(node.free)}
     match stmt:
-        case Let() if not stmt.value.reads_memory:
+        case Let() if not stmt.value.reads_memory and stmt.value.depth <= DEEPEST_INLINED:
             change.known[stmt.var] = stmt.value
             return
         case Let():

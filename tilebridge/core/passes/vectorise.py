@@ -37,6 +37,7 @@ from tilebridge.core.ir import (
     Stmt,
     Store,
     Var,
+    WaveBarrier,
     all_of,
     arith,
     conjuncts,
@@ -45,6 +46,7 @@ from tilebridge.core.ir import (
     walk,
 )
 from tilebridge.core.ir.dtypes import boolean
+from tilebridge.core.ir.expr import DEEPEST_INLINED
 from tilebridge.core.ir.scheduled import Lockstep
 from tilebridge.core.passes.context import Context
 from tilebridge.core.passes.divergence import varies
@@ -73,6 +75,14 @@ def gains_vectors(loop: Lockstep, context: Context) -> bool:
         return False
     regions = [access.region for access in accesses(loop.body) if access.buffer.space in MEMORY]
     return any(vector_width(r.buffer, context.offset(r.buffer, r.origin), loop.var, context) > 1 for r in regions)
+
+
+def _guard_of_next(node: Expr, guard: Expr, done: Sequence[Expr]) -> Expr:
+    """The condition under which the node evaluates its next operand."""
+    chooses = is_op(node, Op.SELECT) or (node.dtype is boolean and (is_op(node, Op.AND) or is_op(node, Op.OR)))
+    if not (chooses and done):
+        return guard
+    return guard & (done[0] if len(done) == 1 and not is_op(node, Op.OR) else ~done[0])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,12 +117,18 @@ class Group:
         """Registers that hold one value for each point, and never change."""
         self.code: list[Stmt] = []
         self.converged = context.threads % context.target.lanes == 0
+        self.wave_fence: Body = (WaveBarrier(),)
+        """Goes around an access by the wave engine, whose lanes touch memory for each other. Barriers were placed as
+        if each touched its own elements."""
         self.span: Span | None = None
 
     def lower(self, body: Body, mask: Expr = TRUE) -> Body:
         outer, self.code = self.code, []
         for original in body if mask is not FALSE else ():
-            stmt = walk.Substitution(self.bound).operands(original) if self.bound else original
+            used = {
+                var: self.bound[var] for value in walk.expressions(original) for var in value.free if var in self.bound
+            }
+            stmt = walk.Substitution(used).operands(original) if used else original
             self.span = stmt.span
             match stmt:
                 case Let():
@@ -172,7 +188,8 @@ class Group:
 
     def _settle(self, name: str, value: Expr, mask: Expr) -> Expr:
         """An expression that later stores cannot change. Indices and conditions stay open to analysis if they can."""
-        if value.dtype in (INDEX, boolean) and all(load.buffer in self.settled for load in walk.loads([value])):
+        is_open = value.dtype in (INDEX, boolean) and value.depth <= DEEPEST_INLINED
+        if is_open and all(load.buffer in self.settled for load in walk.loads([value])):
             return value
         if isinstance(value, Load) and value.buffer in self.settled:
             return value
@@ -182,24 +199,27 @@ class Group:
 
     def _fetched(self, root: Expr, mask: Expr) -> Expr:
         """Issues the loads of an expression, and gives it in terms of the registers that they fill."""
+        remote: set[Expr] = set()
+        for node in walk.nodes([root], lambda node: node.reads_memory):
+            if (isinstance(node, Load) and node.buffer.space in MEMORY) or not remote.isdisjoint(node.args):
+                remote.add(node)
         known: dict[tuple[Expr, Expr], Expr] = {}
-
-        def visit(node: Expr, guard: Expr) -> Expr:
-            if not any(load.buffer.space in MEMORY for load in walk.loads([node])):
-                return node
-            if (node, guard) not in known:
-                first = visit(node.args[0], guard) if node.args else ZERO
-                guards = [guard] * len(node.args)
-                if is_op(node, Op.SELECT) or (node.dtype is boolean and is_op(node, Op.AND)):
-                    guards = [guard, guard & first, guard & ~first]
-                elif node.dtype is boolean and is_op(node, Op.OR):
-                    guards = [guard, guard & ~first]
-                args = tuple(map(visit, node.args, guards))
-                in_memory = isinstance(node, Load) and node.buffer.space in MEMORY
-                known[node, guard] = self._load(node, args, guard) if in_memory else arith.rebuild(node, args)  # type: ignore[arg-type]
-            return known[node, guard]
-
-        return visit(root, mask)
+        stack: list[tuple[Expr, Expr, list[Expr]]] = [(root, mask, [])]
+        """Each node that is being visited, with its guard and the operands that are done."""
+        while True:
+            node, guard, args = stack[-1]
+            is_new = node in remote and (node, guard) not in known
+            if is_new and len(args) < len(node.args):
+                stack.append((node.args[len(args)], _guard_of_next(node, guard, args), []))
+                continue
+            if is_new and isinstance(node, Load) and node.buffer.space in MEMORY:
+                known[node, guard] = self._load(node, tuple(args), guard)
+            elif is_new:
+                known[node, guard] = arith.rebuild(node, tuple(args))
+            stack.pop()
+            if not stack:
+                return known.get((node, guard), node)
+            stack[-1][2].append(known.get((node, guard), node))
 
     def _site(
         self,
@@ -264,7 +284,8 @@ class Group:
         if moves is None:
             del self.code[start:]
             return None
-        self.code += walk.transform(moves, lambda stmt: (dataclasses.replace(stmt, span=self.span),))
+        fenced = (*self.wave_fence, *moves, *self.wave_fence)
+        self.code += walk.transform(fenced, lambda stmt: (dataclasses.replace(stmt, span=self.span),))
         self.ways[f"{site.buffer.name} is {'stored' if store else 'loaded'} by {engine.name}"] = None
         return tile
 

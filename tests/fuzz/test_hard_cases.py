@@ -1,0 +1,216 @@
+"""Small programs that once went wrong, or that rules 5 and 6 name, against the reference."""
+
+import re
+import textwrap
+
+import pytest
+
+import tilebridge
+from tests.core import scaling
+from tests.fuzz import harness
+
+CASES = {
+    "48 of 64 threads mirror shared cells": """threads=64
+        S = T.alloc_shared((48,), "float32")
+        if t < 48:
+            S[t] = X[0, t]
+            Y[0, t] = S[47 - t]
+    """,
+    "clear, fill a part, sum": """
+        S = T.alloc_shared((32, 40), "float32")
+        R = T.alloc_fragment((32,), "float32")
+        T.clear(S)
+        T.copy(X[0:7, 0:33], S[3:10, 5:38])
+        T.reduce_sum(S, R)
+        T.copy(R, Y[0, 0])
+    """,
+    "pipelines of no, one and two trips in four stages": """blocks=3
+        A = T.alloc_shared((64, 32), "float16")
+        C = T.alloc_fragment((64, 64), "float32")
+        T.clear(C)
+        for k in T.Pipelined(b, num_stages=4):
+            T.copy(H[0, k * 32], A)
+            T.gemm(A, A, C, transpose_B=True)
+        T.copy(C, Y[0, b * 64])
+    """,
+    "229 values on 128 threads": """
+        F = T.alloc_fragment((229,), "float32")
+        T.copy(X[1, 0], F)
+        for i in T.Parallel(229):
+            F[i] *= 2
+        T.copy(F, Y[0, 0])
+    """,
+    "a product feeds one that splits its waves differently": """threads=256
+        A = T.alloc_shared((64, 64), "float16")
+        P = T.alloc_fragment((64, 64), "float16")
+        C = T.alloc_fragment((64, 64), "float32")
+        D = T.alloc_fragment((64, 64), "float32")
+        T.copy(H[0, 0], A)
+        T.gemm(A, A, C, clear_accum=True, policy=T.GemmWarpPolicy.FullCol)
+        T.copy(C, P)
+        T.gemm(P, A, D, clear_accum=True, policy=T.GemmWarpPolicy.FullRow)
+        T.gemm(A, P, D)
+        T.copy(D, Y[0, 0])
+    """,
+    "a reshaped fragment is read, written and reduced": """
+        F = T.alloc_fragment((16, 64), "float32")
+        R = T.alloc_fragment((128,), "float32")
+        T.copy(X[0, 0], F)
+        V = T.reshape(F, (128, 8))
+        T.reduce_max(V, R)
+        for i, j in T.Parallel(128, 8):
+            V[i, j] -= R[i]
+        T.copy(F, Y[0, 0])
+    """,
+    "a reshaped fragment is an accumulator": """
+        A = T.alloc_shared((64, 64), "float16")
+        F = T.alloc_fragment((32, 128), "float32")
+        T.copy(H[0, 0], A)
+        T.copy(X[0, 0], F)
+        V = T.reshape(F, (64, 64))
+        T.gemm(A, A, V)
+        T.copy(F, Y[0, 0])
+    """,
+    "a reduced fragment has a view of wider elements": """
+        F = T.alloc_fragment((8, 8), "int8")
+        R = T.alloc_fragment((8,), "int8")
+        T.copy(X[0, 0], F)
+        V = T.view(F, (32,), "int16")
+        T.cumsum(V)
+        T.reduce_min(F, R, dim=0)
+        T.copy(R, Y[0, 0])
+    """,
+    "a while loop tests a fragment": """
+        F = T.alloc_fragment((64,), "int32")
+        T.clear(F)
+        while F[40] < 100:
+            for i in T.Parallel(64):
+                F[i] += i
+        T.copy(F, Y[0, 0])
+    """,
+    "a fragment is written just before a break": """
+        F = T.alloc_fragment((64,), "float32")
+        T.copy(X[0, 0], F)
+        for k in T.serial(5):
+            for i in T.Parallel(64):
+                F[i] += 1
+            if k == 2:
+                F[7] = 50
+                break
+        T.copy(F, Y[0, 0])
+    """,
+    "every thread adds to one element of a fragment": """
+        F = T.alloc_fragment((64,), "float32")
+        T.copy(X[0, 0], F)
+        F[3] += 1
+        T.copy(F, Y[0, 0])
+    """,
+    "a fragment that threads wrote steers a tile operation": """
+        F = T.alloc_fragment((64,), "float32")
+        T.clear(F)
+        if t < 64:
+            F[t] = t
+        if F[9] > 0:
+            T.copy(F, Y[0, 0])
+    """,
+    "points add to one element": """
+        F = T.alloc_fragment((16,), "float32")
+        G = T.alloc_fragment((16, 48), "float32")
+        T.clear(F)
+        T.copy(X[0, 0], G)
+        for i, j in T.Parallel(16, 48):
+            F[i] += G[i, j]
+        for j in T.Parallel(48):
+            F[j // 3] += G[0, j]
+        for i, j in T.Parallel(16, 48):
+            Y[1, j] += G[i, j]
+        T.copy(F, Y[0, 0])
+    """,
+    "points read the elements that others write": """
+        F = T.alloc_fragment((200,), "float32")
+        S = T.alloc_shared((200,), "float32")
+        T.copy(X[0, 0], F)
+        for i in T.Parallel(200):
+            F[i] -= F[199 - i] * 2
+        for i in T.Parallel(200):
+            kept = T.alloc_var("float32", F[i])
+            S[i] = kept + 1
+            if S[(i + 70) % 200] > 0:
+                S[i] += S[199 - i]
+            Y[0, i] = Y[0, i + 1] + S[i] + kept
+    """,
+    "a thread group writes what all threads read": """
+        S = T.alloc_shared((32,), "float32")
+        with T.thread_group(32, 32):
+            S[t - 32] = X[0, t]
+            Y[1, t] = S[63 - t]
+        Y[0, t] = S[t % 32]
+    """,
+    "vectorized loops": """
+        L = T.alloc_local((4,), "float32")
+        total = T.alloc_var("float32", 0)
+        for v in T.vectorized(4):
+            L[v] = X[t // 64, t % 64 * 4 + v]
+            total += X[5, t * 4 + v]
+        for v in T.vectorized(4):
+            Y[t // 64, t % 64 * 4 + v] = L[3 - v] + total
+        for i in T.Parallel(64):
+            for v in T.vectorized(4):
+                Y[2, i * 4 + v] = X[2, i * 4 + v]
+    """,
+    "a short loop whose iterations depend on each other": """
+        for v in T.vectorized(4):
+            Y[t // 32, t % 32 * 8 + v + 1] += Y[t // 32, t % 32 * 8 + v]
+    """,
+    "shared memory is updated in place in a matrix layout": """
+        A = T.alloc_shared((64, 64), "float16")
+        C = T.alloc_fragment((64, 64), "float32")
+        T.copy(H[0, 0], A)
+        T.gemm(A, A, C, clear_accum=True)
+        for i, j in T.Parallel(64, 64):
+            A[i, j] += C[i, j]
+        for i, j in T.Parallel(64, 64):
+            Y[i, j] = A[i, j] + C[i, j]
+    """,
+}
+
+
+def source(case):
+    options, _, body = case.partition("\n")
+    launch = {"blocks": "1", "threads": "128"} | dict(option.split("=") for option in options.split())
+    return f"""
+import tilebridge.language as T
+
+@T.prim_func
+def main(X: T.Tensor((64, 256), "float32"), H: T.Tensor((256, 256), "float16"), Y: T.Tensor((256, 256), "float32")):
+    with T.Kernel({launch["blocks"]}, threads={launch["threads"]}) as b:
+        t = T.get_thread_binding()
+{textwrap.indent(textwrap.dedent(body), " " * 8)}"""
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_matches_the_reference(name, target, run):
+    harness.check(source(CASES[name]), target, run)
+
+
+@pytest.mark.parametrize("other", ["sim:hip:gfx942", "cpu"])
+@pytest.mark.parametrize("name", CASES)
+def test_matches_the_reference_on_other_backends(name, other):
+    harness.check(source(CASES[name]), other)
+
+
+def test_vectorized_loops_use_vectors():
+    explanation = harness.check(source(CASES["vectorized loops"]), "sim:cuda:sm_90a").explain()
+    assert set(re.findall(r"is (?:loaded|stored) (\d+) bytes", explanation)) == {"16"}
+    assert explanation.count("16 bytes at a time") == 4
+
+
+def test_a_tile_operation_in_a_thread_group_is_refused():
+    body = "\nwith T.thread_group(0, 32):\n    T.copy(X[0:8, :], Y[0:8, :])"
+    with pytest.raises(tilebridge.TileError, match=r"all threads|thread group"):
+        tilebridge.compile(harness.traced(source(body)), target="sim:cuda:sm_90a")
+
+
+@pytest.mark.parametrize("shape", ["values", "indices", "pure loop body"])
+def test_a_chain_of_values_may_be_longer_than_pythons_stack(shape):
+    harness.check(scaling.source(shape, 1200), "sim:cuda:sm_90a")
