@@ -35,6 +35,7 @@ from tilebridge.core.passes.context import Context, Thrift
 from tilebridge.core.passes.divergence import check_convergence
 from tilebridge.core.passes.expand_folds import expand_folds
 from tilebridge.core.passes.form_rings import form_rings
+from tilebridge.core.passes.hold_operands import hold_operands
 from tilebridge.core.passes.infer_layouts import infer_layouts
 from tilebridge.core.passes.interface import Pass, Phase
 from tilebridge.core.passes.lower_rings import lower_rings
@@ -61,6 +62,7 @@ _BUILT_IN = {
         form_rings,
         order_blocks,
         choose_copies,
+        hold_operands,
         infer_layouts,
         overlap_gemms,
         order_gemms,
@@ -148,13 +150,16 @@ def _run(order: Sequence[Pass], kernel: Kernel, context: Context, observe: Obser
 def _thriftier(context: Context) -> Thrift | None:
     """The next thing to give up after running out of shared memory, cheapest first."""
     thrift = context.thrift
+    if context.extra_stages:
+        return dataclasses.replace(thrift, extra_stages=False)
     if context.is_persistent:
         return dataclasses.replace(thrift, persistent=False)
     if thrift.staged_stores and context.has_staged_stores:
         return dataclasses.replace(thrift, staged_stores=False)
     if context.has_staged_loads:
-        return Thrift(staged_loads=False)
-    return Thrift(staged_loads=False, fewer_stages=thrift.fewer_stages + 1) if context.deepest_ring > 1 else None
+        return Thrift(extra_stages=False, staged_loads=False)
+    leaner = Thrift(extra_stages=False, staged_loads=False, fewer_stages=thrift.fewer_stages + 1)
+    return leaner if context.deepest_ring > 1 else None
 
 
 def _launchable(kernel: Kernel, context: Context) -> ThreadKernel:

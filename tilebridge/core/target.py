@@ -25,6 +25,8 @@ class Target:
     shared_bytes_per_unit: int = 0
     reserved_shared_bytes: int = 0
     """What each resident block takes from its unit beyond its own."""
+    usual_units: int = 1
+    """How many a typical device has. Only choices of speed depend on it."""
     max_threads: int = 1024
     max_grid: tuple[int, int, int] = ((1 << 31) - 1, 65535, 65535)
     registers_per_unit: int = 65536

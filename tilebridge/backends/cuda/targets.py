@@ -16,7 +16,7 @@ _ADA = _AMPERE | {"fp8"}
 _HOPPER = _ADA | {"stmatrix", "bulk_copy", "vector_atomics"}
 
 
-def _target(arch: str, unit_kib: int, reserved_kib: int, features: frozenset[str]) -> Target:
+def _target(arch: str, units: int, unit_kib: int, reserved_kib: int, features: frozenset[str]) -> Target:
     return Target(
         BACKEND,
         arch,
@@ -24,6 +24,7 @@ def _target(arch: str, unit_kib: int, reserved_kib: int, features: frozenset[str
         shared_bytes=(unit_kib - reserved_kib) * 1024,
         shared_bytes_per_unit=unit_kib * 1024,
         reserved_shared_bytes=reserved_kib * 1024,
+        usual_units=units,
         named_barriers=16,
         features=features,
     )
@@ -32,13 +33,13 @@ def _target(arch: str, unit_kib: int, reserved_kib: int, features: frozenset[str
 TARGETS: dict[str, Target] = {
     target.arch: target
     for target in (
-        _target("sm_75", 64, 0, _TURING),
-        _target("sm_80", 164, 1, _AMPERE),
-        _target("sm_86", 100, 1, _AMPERE),
-        _target("sm_89", 100, 1, _ADA),
-        _target("sm_90a", 228, 1, _HOPPER | {"wgmma", "setmaxnreg"}),
-        _target("sm_100", 228, 1, _HOPPER),
-        _target("sm_120", 100, 1, _HOPPER),
+        _target("sm_75", 40, 64, 0, _TURING),
+        _target("sm_80", 108, 164, 1, _AMPERE),
+        _target("sm_86", 84, 100, 1, _AMPERE),
+        _target("sm_89", 128, 100, 1, _ADA),
+        _target("sm_90a", 132, 228, 1, _HOPPER | {"wgmma", "setmaxnreg"}),
+        _target("sm_100", 148, 228, 1, _HOPPER),
+        _target("sm_120", 170, 100, 1, _HOPPER),
     )
 }
 

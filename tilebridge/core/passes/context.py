@@ -22,6 +22,7 @@ ALIGNMENT = 16
 class Thrift:
     """What to give up to fit in shared memory. Lowering starts with nothing given up, and tries again if it must."""
 
+    extra_stages: bool = True
     persistent: bool = True
     staged_stores: bool = True
     staged_loads: bool = True
@@ -59,6 +60,7 @@ class Context:
     least_registers: int = 0
     """The largest `GemmPlan.least_registers`."""
     deepest_ring: int = 0
+    extra_stages: int = 0
     workers_barrier: Barrier | None = None
     """Where there are roles: what stands for a barrier of the whole block among the user's threads."""
     is_persistent: bool = False

@@ -11,7 +11,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterable
 
-from tilebridge.core import loops
+from tilebridge.core import loops, occupancy
 from tilebridge.core.copy_engines import BulkPlan
 from tilebridge.core.ir import (
     ZERO,
@@ -43,6 +43,11 @@ from tilebridge.core.passes.streams import Stream, find_streams
 
 _FEWEST_STAGES = 2
 """A pipeline gets at least these, memory permitting: with one, nothing runs ahead."""
+_MOST_STAGES = 8
+"""Unless the user asks for more."""
+_STAGING_BYTES = 32 << 10
+_SLACK_BYTES = 1 << 10
+"""For signals and reductions."""
 
 
 def form_rings(kernel: Kernel, context: Context) -> Kernel:
@@ -51,7 +56,9 @@ def form_rings(kernel: Kernel, context: Context) -> Kernel:
         return kernel
     plans = _bulk_plans(kernel, streams, context)
     if plans:
-        return _two_roles(kernel, [stream for stream in streams if stream.copy in plans], plans, context)
+        streams = [stream for stream in streams if stream.copy in plans]
+        context.extra_stages = _spare_stages(kernel, streams, context) if context.thrift.extra_stages else 0
+        return _two_roles(kernel, streams, plans, context)
     stray = {s.copy.dest.buffer for s in streams if not (s.loop and s.copy in s.loop.body and _depth(s, context) > 1)}
     uses = collections.Counter((s.copy.dest.buffer, s.loop) for s in streams)
     stray |= {buffer for (buffer, _), count in uses.items() if count > 1}
@@ -61,7 +68,23 @@ def form_rings(kernel: Kernel, context: Context) -> Kernel:
 def _depth(stream: Stream, context: Context) -> int:
     if stream.loop is None:
         return 1
-    return max(max(stream.loop.stages or 0, _FEWEST_STAGES) - context.thrift.fewer_stages, 1)
+    asked = max(stream.loop.stages or 0, _FEWEST_STAGES)
+    return max(asked + context.extra_stages - context.thrift.fewer_stages, 1)
+
+
+def _spare_stages(kernel: Kernel, streams: list[Stream], context: Context) -> int:
+    """How many more slots the rings can have in shared memory that no other block would use."""
+    slots = {s.copy.dest.buffer: _depth(s, context) for s in streams if s.loop}
+    stage = sum(occupancy.footprint(buffer, context) for buffer in slots)
+    shared = {buffer.storage for buffer in walk.buffers(kernel.body) if buffer.space is Space.SHARED}
+    used = sum(occupancy.footprint(buffer, context) * slots.get(buffer, 1) for buffer in shared)
+    resident = occupancy.resident_blocks(used, occupancy.registers_needed(kernel.body, context), context)
+    blocks = math.prod(extent.high for extent in kernel.grid)
+    resident = min(resident, max(-(-blocks // context.target.usual_units), 1))
+    stages_stores = shared <= {stream.copy.dest.buffer for stream in streams}
+    room = occupancy.shared_share(resident, context) - used - (_STAGING_BYTES if stages_stores else 0) - _SLACK_BYTES
+    trips = max(stream.loop.extent.high for stream in streams if stream.loop)
+    return max(min(room // stage, min(_MOST_STAGES, trips) - max(slots.values())), 0)
 
 
 def _bulk_plans(kernel: Kernel, streams: list[Stream], context: Context) -> dict[Copy, BulkPlan]:
