@@ -22,7 +22,7 @@ _RESULTS = pytest.StashKey["list[Result]"]()
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("tilebridge")
     group.addoption("--tilebridge-json", type=Path, help="Save tile_benchmark's results for `tilebridge bench report`.")
-    group.addoption("--tilelang", action="store_true", help="Add TileLang as a peer of tile_benchmark.")
+    group.addoption("--tilebridge-tilelang", action="store_true", help="Add TileLang as a peer of tile_benchmark.")
 
 
 class TileBenchmark:
@@ -44,7 +44,7 @@ class TileBenchmark:
         if language not in LANGUAGES or workload.clock not in ("device", "launch"):
             pytest.fail(f"tile_benchmark takes the languages {', '.join(LANGUAGES)}, and the clocks device and launch")
         settings, site = Settings(languages=[language]), Site.of(target)
-        peers = [TILELANG] * self._request.config.getoption("tilelang")
+        peers = [TILELANG] * self._request.config.getoption("tilebridge_tilelang")
         runners = {peer: Runner(settings, site, peer) for peer in ("", *peers)}
         for runner in runners.values():
             runner.add(workload, quick=False)

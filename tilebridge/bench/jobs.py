@@ -8,9 +8,10 @@ import copy
 import importlib.util
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
 
 from tilebridge.bench.contenders import INTERPRETER, TILELANG
 from tilebridge.bench.method import ROUNDS, Contents, Race
@@ -20,6 +21,8 @@ from tilebridge.bench.sites import Site
 from tilebridge.bench.worker import Worker, WorkerError
 from tilebridge.core.errors import TargetError
 from tilebridge.runtime.cluster import exclusive
+
+Value = TypeVar("Value")
 
 _OURS = ""
 _IDLE_SECONDS = 10
@@ -62,6 +65,7 @@ class _Session:
         self.users = 0
         self.idle: threading.Timer | None = None
         self._workers: dict[str, Worker] = {}
+        self._spawned: list[Worker] = []
         self._contents: dict[str, Contents] = {}
         self._compiled: dict[str, set[str]] = {}
         self._cached: set[str] = set()
@@ -72,9 +76,16 @@ class _Session:
     @property
     def contents(self) -> Contents:
         if _OURS not in self._contents:
-            with ThreadPoolExecutor() as pool:
-                list(pool.map(self._worker, [_OURS, *[TILELANG] * self._has_tilelang()]))
+            self._together(self._worker, [_OURS, *[TILELANG] * self._has_tilelang()])
         return self._contents[_OURS]
+
+    def _together(self, step: Callable[[str], Value], peers: Sequence[str]) -> dict[str, Value]:
+        with ThreadPoolExecutor() as pool:
+            try:
+                return dict(zip(peers, pool.map(step, peers), strict=True))
+            except KeyboardInterrupt:
+                self.close()  # The pool waits for its threads, which wait for the processes.
+                raise
 
     def _has_tilelang(self) -> bool:
         settings = self.job.settings
@@ -98,7 +109,9 @@ class _Session:
 
     def _spawn(self, peer: str) -> Worker:
         python = self.job.settings.tilelang_python if peer == TILELANG else None
-        return Worker(_START_SECONDS, python, {"TRITON_INTERPRET": str(int(peer == INTERPRETER))})
+        worker = Worker(_START_SECONDS, python, {"TRITON_INTERPRET": str(int(peer == INTERPRETER))})
+        self._spawned.append(worker)
+        return worker
 
     def _start(self, worker: Worker, peer: str) -> None:
         worker.open(_open, self.job.settings, self.job.target, peer)
@@ -155,16 +168,13 @@ class _Session:
         if name in self.contents.interpreted and self.contents.site.timed and self.contents.site.on_host:
             self._worker(INTERPRETER)
         peers = [peer for peer, contents in self._contents.items() if name in contents.blanks]
-        with ThreadPoolExecutor() as pool:
-            ready = dict(zip(peers, pool.map(lambda peer: self._compile(peer, name, ahead), peers), strict=True))
+        ready = self._together(lambda peer: self._compile(peer, name, ahead), peers)
         workers = {peer: each for peer, each in ready.items() if isinstance(each, Worker)}
         machine = dict(result.machine)
         for contents in self._contents.values():
             machine = next(iter(contents.blanks.values()), result).machine | machine
-        try:
-            result = self._race(result, ready.pop(_OURS), {peer: workers[peer] for peer in ready if peer in workers})
-        finally:
-            _close_faulted(list(workers.values()))
+        result = self._race(result, ready.pop(_OURS), {peer: workers[peer] for peer in ready if peer in workers})
+        _close_faulted(list(workers.values()))
         result.tried += [
             Timing(peer, error=each.message) for peer, each in ready.items() if isinstance(each, WorkerError)
         ]
@@ -190,7 +200,7 @@ class _Session:
 
     def close(self) -> None:
         self._closed = True
-        for worker in list(self._workers.values()):
+        for worker in self._spawned:
             worker.close()
 
 

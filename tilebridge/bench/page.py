@@ -8,8 +8,7 @@ from html import escape
 from typing import Any
 
 from tilebridge.bench import plots, tables
-from tilebridge.bench.results import Row, Run, worst_first
-from tilebridge.bench.sites import HARDWARE
+from tilebridge.bench.results import HARDWARE, Row, Run, worst_first
 
 _HEAD = """<!doctype html>
 <html lang="en">

@@ -18,6 +18,8 @@ from tilebridge.bench.contenders import BRIDGED, OWN
 from tilebridge.core.errors import ArgumentError
 
 FORMAT = 1
+HARDWARE, SIMULATED, COMPILED = "hardware", "simulated", "compiled only"
+"""The values of a machine's `execution`."""
 
 
 def explain(error: BaseException) -> str:
@@ -151,7 +153,8 @@ def runs(files: Sequence[Sequence[Result]]) -> list[Run]:
             groups.setdefault(frozenset(result.machine.items()), []).append(result)
         for group in groups.values():
             machine = group[0].machine
-            label = f"{machine.get('device', 'no device')} ({machine.get('target', 'no target')})"
+            target, execution = machine.get("target", "no target"), machine.get("execution", HARDWARE)
+            label = f"{target} on {machine.get('device')}" if execution == HARDWARE else f"{target}, {execution}"
             label += ", quick sizes" * (machine.get("sizes") == "quick")
             earlier = sum(run.label.partition(" #")[0] == label for run in found)
             found.append(Run(f"{label} #{earlier + 1}" if earlier else label, machine, group))

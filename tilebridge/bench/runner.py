@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilebridge.bench import languages, roofline, static, triton_source, waiting
+from tilebridge.bench import languages, resources, roofline, triton_source, waiting
 from tilebridge.bench.collection import collect
 from tilebridge.bench.contenders import BRIDGED, INTERPRETER, LANGUAGES, OURS, OWN, TILELANG, TRITON
 from tilebridge.bench.method import Contents
@@ -160,7 +160,7 @@ class Runner:
             if contender not in OWN:
                 return _Built(kernels, {}, "")
             binaries = not (self.settings.quick and self.site.destination.interpreter)
-            return _Built(kernels, static.figures(kernels, binaries), "\n".join(each.explain() for each in kernels))
+            return _Built(kernels, resources.figures(kernels, binaries), "\n".join(each.explain() for each in kernels))
 
     def wait(self, name: str) -> None:
         wait([entry.built for entry in self._entries.get(name, ())])

@@ -7,13 +7,12 @@ import platform
 from dataclasses import dataclass
 from importlib import metadata
 
+from tilebridge.bench.results import COMPILED, HARDWARE, SIMULATED
 from tilebridge.core.errors import TargetError
 from tilebridge.plugins import registry
 from tilebridge.plugins.devices import HOST, Device
 from tilebridge.runtime import destinations
 from tilebridge.runtime.destinations import Destination
-
-HARDWARE, SIMULATED, COMPILED = "hardware", "simulated", "compiled only"
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tilebridge.bench.contenders import OURS, OWN
-from tilebridge.bench.results import Result, Row, Run, Timing, worst_first
-from tilebridge.bench.sites import COMPILED
+from tilebridge.bench.results import COMPILED, Result, Row, Run, Timing, worst_first
 
 _STATIC = {
     "registers": "registers",
