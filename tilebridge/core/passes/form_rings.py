@@ -39,6 +39,7 @@ from tilebridge.core.ir import (
 from tilebridge.core.ir.dtypes import uint64
 from tilebridge.core.ir.scheduled import Background, BulkCopy, Ring, RingOp, Turn, extended
 from tilebridge.core.passes.context import Context
+from tilebridge.core.passes.overlap_gemms import is_background_gemm
 from tilebridge.core.passes.streams import Stream, find_streams
 
 _FEWEST_STAGES = 2
@@ -263,17 +264,27 @@ def _prefetching(loop: For, group: list[Stream], context: Context) -> Body:
     if extent.reads_memory:
         extent = Var.like("trips", loop.extent)
         before = (Let(extent, loop.extent, span=span),)
-    loads = _needed(loop.body, lambda s: [Background(fill.statement(s), ring, span=s.span)] if s in copies else None)
 
-    def load(iteration: Expr) -> Body:
+    def load(iteration: Expr, is_vacant: bool) -> Body:
+        def started(stmt: Stmt) -> list[Stmt] | None:
+            background = Background(fill.statement(stmt), ring, is_vacant=is_vacant, span=stmt.span)
+            return [background] if stmt in copies else None
+
         # Under its guard the iteration is one of the loop's own, so the loop's variable may stand for it.
         ahead = Var.like(loop.var.name, loop.var)
-        body = (Let(ahead, iteration, span=span), acquire, *walk.Substitution({loop.var: ahead}).body(loads))
+        loads = walk.Substitution({loop.var: ahead}).body(_needed(loop.body, started))
+        body = (Let(ahead, iteration, span=span), acquire, *loads)
         return (*loops.guarded(iteration < extent, body, span), rings.turn(Turn.COMMIT, group)[0])
 
     early = Var.below("early", ring.depth - 1)
     work = walk.transform([stmt for stmt in loop.body if stmt not in copies], use.statement)
-    steady = (wait, *load(loop.var + (ring.depth - 1)), *work, rings.turn(Turn.RELEASE, group)[0])
+    # Threads that do the copying themselves first give the matrix units something to do.
+    engine = context.bulk_engine
+    by_threads = engine is None or any(isinstance(engine.plan(copy, context), str) for copy in copies)
+    first = next((n + 1 for n, stmt in enumerate(work) if is_background_gemm(stmt) and by_threads), 0)
+    # One barrier hands over the slot that has arrived, and frees the one that the last iteration used.
+    ahead = load(loop.var + (ring.depth - 1), is_vacant=True)
+    steady = (wait, Barrier(span=span), *work[:first], *ahead, *work[first:], rings.turn(Turn.RELEASE, group)[0])
     context.note(span, f"pipelined: each thread loads {ring.depth - 1} iterations ahead")
-    prologue = For(early, const(ring.depth - 1), load(early), span=span)
+    prologue = For(early, const(ring.depth - 1), load(early, is_vacant=False), span=span)
     return (*before, prologue, dataclasses.replace(loop, extent=extent, body=steady))

@@ -102,6 +102,9 @@ class _Waits:
             self._issue(stmt, queue)
         elif isinstance(stmt, ThreadGroup):
             self.code.append(dataclasses.replace(stmt, body=_Waits(self.context, []).run(stmt.body, lambda _: True)))
+        elif _only_refills(inside):
+            self._before(stmt, lambda _: frozenset(b for s in inside if isinstance(s, RingOp) for b in s.ring.buffers))
+            self.code.append(stmt)
         elif isinstance(stmt, If | For | While) and any(isinstance(s, RingOp) or self._queue(s) for s in inside):
             head = self.context.effects(walk.with_bodies(stmt, lambda _: ()))
             self._finish(lambda group: group.is_gemm or self._effects(group.accesses).conflicts(head), stmt)
@@ -185,6 +188,15 @@ class _Waits:
             left = rest.pending
         self.code += placed
         self.pending = _joined(left, self.pending)
+
+
+def _only_refills(statements: list[Stmt]) -> bool:
+    """Whether they fill a slot that nothing uses, with copies that the ring itself awaits."""
+    fills = [stmt.is_vacant for stmt in statements if isinstance(stmt, Background)]
+    turns = {stmt.turn for stmt in statements if isinstance(stmt, RingOp)}
+    return (
+        bool(fills) and all(fills) and turns == {Turn.ACQUIRE} and not any(isinstance(s, BulkCopy) for s in statements)
+    )
 
 
 def _only_new(groups: list[_Group]) -> bool:
