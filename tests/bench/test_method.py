@@ -132,3 +132,11 @@ def test_the_check_at_zeros_infinities_and_shapes(actual, expected, right):
 def test_large_counts_are_compared_exactly():
     with pytest.raises(AssertionError, match="wrong result"):
         compare(torch.tensor([2**24 + 1]), torch.tensor([2**24]), 0)
+
+
+def test_a_configuration_too_large_for_the_target_is_no_failure():
+    both = race(dataclasses.replace(ADD, configs=[{"threads": 2048}, {}]), "sim:cuda:sm_80")
+    assert ([each.fits for each in both.tried], both.failures) == ([False, True], [])
+    none = race(dataclasses.replace(ADD, configs=[{"threads": 2048}]), "sim:cuda:sm_80")
+    assert (tables.outcome(none.rows[0]), none.failures) == ("does not fit", [])
+    assert "2048" in tables.progress(none)

@@ -32,7 +32,7 @@ def _quartiles(timing: Timing) -> tuple[float, float]:
 
 
 def _verdict(old: Row, new: Row, threshold: float) -> str:
-    if new.failed and (not old.failed or (old.ours and not new.ours)):
+    if (new.failed and not old.failed) or (old.ours and not new.ours):
         return "FAILS"
     if old.timed and new.timed:
         (old_low, old_high), (new_low, new_high) = _quartiles(old.timed), _quartiles(new.timed)

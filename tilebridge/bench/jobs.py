@@ -31,7 +31,7 @@ _START_SECONDS = 120
 _MOST_ASSISTANTS = 7
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Job:
     run: str
     """Tells one run of the suite from another."""
@@ -81,11 +81,7 @@ class _Session:
 
     def _together(self, step: Callable[[str], Value], peers: Sequence[str]) -> dict[str, Value]:
         with ThreadPoolExecutor() as pool:
-            try:
-                return dict(zip(peers, pool.map(step, peers), strict=True))
-            except KeyboardInterrupt:
-                self.close()  # The pool waits for its threads, which wait for the processes.
-                raise
+            return dict(zip(peers, pool.map(step, peers), strict=True))
 
     def _has_tilelang(self) -> bool:
         settings = self.job.settings

@@ -52,7 +52,7 @@ def _table(heads: Sequence[str], rows: Sequence[Sequence[tuple[str, bool]]]) -> 
 
 
 def _bad(row: Row) -> bool:
-    return row.failed or min(row.ratios.values(), default=1) < 0.995
+    return row.failed or not row.ours or min(row.ratios.values(), default=1) < 0.995
 
 
 def _summary(row: Row | None) -> tuple[str, bool]:
@@ -82,7 +82,7 @@ def _section(at: int, run: Run) -> Iterator[str]:
     yield _table(grid.heads, [[(text, _bad(row) and at < 2) for at, text in enumerate(cells)] for row, cells in marked])
     for result in run.results:
         if problems := tables.problems(result):
-            title = f"{result.name}: {'failed' if result.failures else 'a peer failed'}"
+            title = f"{result.name}: {'failed' if result.failures else 'not every contender ran'}"
             yield f"<details{' open' * bool(result.failures)}><summary>{escape(title)}</summary>"
             yield "".join(f"<pre>{escape(line)}</pre>" for line in problems) + "</details>"
 

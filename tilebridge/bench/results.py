@@ -35,6 +35,8 @@ class Timing:
     seconds: list[float] = field(default_factory=list)
     """One for each round."""
     error: str = ""
+    fits: bool = True
+    """False where the error is that it needs more of some resource than the target has. That is no failure."""
     remark: str = ""
     static: dict[str, int] = field(default_factory=dict)
     """Figures from the compiler, such as registers."""
@@ -72,7 +74,7 @@ class Result:
     @property
     def failures(self) -> list[str]:
         """Of our own; a peer's failure is only reported."""
-        ours = [each for each in self.tried if each.error and each.contender in OWN]
+        ours = [each for each in self.tried if each.error and each.fits and each.contender in OWN]
         errors = [f"{each.contender} {each.config}: {each.error}" for each in ours]
         return [self.error, *errors] if self.error else errors
 
@@ -106,7 +108,7 @@ class Row(NamedTuple):
 
     @property
     def failed(self) -> bool:
-        wrong = any(each.error for each in self.result.tried if each.contender == self.contender)
+        wrong = any(each.error and each.fits for each in self.result.tried if each.contender == self.contender)
         return wrong or bool(self.result.error)
 
     @property
@@ -134,7 +136,7 @@ class Row(NamedTuple):
 
 def worst_first(results: Iterable[Result]) -> list[Row]:
     rows = [row for result in results for row in result.rows]
-    return sorted(rows, key=lambda row: (not row.failed, min(row.ratios.values(), default=math.inf)))
+    return sorted(rows, key=lambda row: (not row.failed, bool(row.ours), min(row.ratios.values(), default=math.inf)))
 
 
 class Run(NamedTuple):
@@ -178,12 +180,14 @@ def write(path: Path, data: bytes | None) -> None:
 
 
 def save(path: Path, results: Sequence[Result]) -> None:
+    """One result to a line. This runs after every workload, and indented JSON is slow to write."""
     machine = results[0].machine
-    entries = [dataclasses.asdict(result) | {"ratios": result.ratios} for result in results]
+    entries = [vars(result) | {"ratios": result.ratios} for result in results]
     for entry in entries:
         if entry["machine"] == machine:
             del entry["machine"]
-    write(path, json.dumps({"format": FORMAT, "machine": machine, "results": entries}, indent=1).encode())
+    lines = ",\n".join(json.dumps(entry, default=vars) for entry in entries)
+    write(path, f'{{"format": {FORMAT}, "machine": {json.dumps(machine)}, "results": [\n{lines}\n]}}\n'.encode())
 
 
 def load(path: Path) -> list[Result]:
@@ -213,7 +217,13 @@ def _result(entry: dict[str, Any]) -> Result:
 
 
 Record = TypeVar("Record", Result, Timing)
-_KINDS: dict[str, type | tuple[type, ...]] = {"str": str, "float": (int, float), "list": list, "dict": dict}
+_KINDS: dict[str, type | tuple[type, ...]] = {
+    "bool": bool,
+    "str": str,
+    "float": (int, float),
+    "list": list,
+    "dict": dict,
+}
 
 
 def _record(kind: type[Record], entry: dict[str, Any]) -> Record:

@@ -28,6 +28,7 @@ from tilebridge.bench.settings import Settings
 from tilebridge.bench.sites import Site, versions
 from tilebridge.bench.stage import Stage, reaches, sketch_tensors
 from tilebridge.bench.workload import Config, Workload
+from tilebridge.core.errors import ResourceError
 from tilebridge.runtime.profiler import measure, timer_of
 
 _ROUND_SECONDS = 0.02
@@ -202,7 +203,7 @@ class Runner:
                 timing.seconds = [self._estimate(run)] if site.timed else []
                 right.append(_Entrant(timing, run))
             except Exception as error:
-                timing.error = explain(error)
+                timing.error, timing.fits = explain(error), not isinstance(error, ResourceError)
                 self.synchronize()
         best: dict[str, _Entrant] = {}
         for entrant in sorted(right, key=lambda each: each.timing.seconds):

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import queue
 import re
 import uuid
-from collections.abc import Generator, Sequence
-from concurrent.futures import Executor, Future, as_completed
+from collections.abc import Generator, Mapping, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
 from rich.console import Console
 
@@ -16,6 +17,7 @@ from tilebridge.bench.contenders import LANGUAGES
 from tilebridge.bench.method import Contents
 from tilebridge.bench.results import Result
 from tilebridge.bench.settings import Settings
+from tilebridge.bench.sites import Site
 from tilebridge.core.errors import ArgumentError, TargetError
 from tilebridge.core.target import Target
 from tilebridge.plugins import registry
@@ -57,37 +59,51 @@ def _announce(target: str, contents: Contents, console: Console) -> list[Result]
     return [Result(source, error=why, machine=dict(machine)) for source, why in contents.broken.items()]
 
 
-def _in_turn(todo: Sequence[jobs.Job], console: Console) -> Generator[tuple[Result, str]]:
-    """Each result, and how far the run has come. One target at a time, so that none disturbs another's times."""
-    for job in todo:
-        contents = job.contents()
-        yield from ((result, "-") for result in _announce(job.target, contents, console))
-        names = list(contents.blanks)
-        for at, name in enumerate(names):
-            yield job.measure(name, names[at + 1 :]), f"{at + 1}/{len(names)}"
-        jobs.finish(job)
-
-
-def _spread(todo: Sequence[tuple[jobs.Job, Executor]], console: Console) -> Generator[tuple[Result, str]]:
+def _run(batch: Mapping[jobs.Job, Executor], own: bool, console: Console) -> Generator[tuple[Result, str]]:
+    """Each result as it comes, and how far the batch is. Our `own` executors keep a target's jobs in one process."""
     pending: dict[Future[Result], Result] = {}
+    finished: queue.SimpleQueue[Future[Result]] = queue.SimpleQueue()
     try:
-        for job, executor in todo:
-            contents = executor.submit(job.contents).result()
+        for job, listing in [(job, executor.submit(job.contents)) for job, executor in batch.items()]:
+            contents = listing.result()
             yield from ((result, "-") for result in _announce(job.target, contents, console))
-            pending |= {executor.submit(job.measure, name, ()): blank for name, blank in contents.blanks.items()}
-        for at, future in enumerate(as_completed(pending)):
+            names = list(contents.blanks)
+            for at, name in enumerate(names):
+                future = batch[job].submit(job.measure, name, names[at + 1 :] if own else ())
+                pending[future] = contents.blanks[name]
+                future.add_done_callback(finished.put)
+        for at in range(len(pending)):
+            future = finished.get()
             try:
                 result = future.result()
             except Exception as error:
                 result = dataclasses.replace(pending[future], error=results.explain(error))
-            yield result, f"{at + 1}/{len(pending)}"
+            where = f" {result.machine.get('target', '')}" if len(batch) > 1 else ""
+            yield result, f"{at + 1}/{len(pending)}{where}"
     finally:
         for future in pending:
             future.cancel()
+        for job in batch:
+            jobs.finish(job)
+
+
+def _batches(
+    settings: Settings, todo: Sequence[jobs.Job], executor: Executor | None, stack: contextlib.ExitStack
+) -> list[dict[jobs.Job, Executor]]:
+    """The targets that may run at once. Here, one that is timed has the machine to itself."""
+    if executor:
+        return [dict.fromkeys(todo, executor)]
+    executors: dict[jobs.Job, Executor] = {}
+    for job in todo:
+        address = settings.scheduler
+        executors[job] = cluster.ClusterExecutor(address, job.target) if address else ThreadPoolExecutor(1)
+        stack.callback(executors[job].shutdown, wait=False, cancel_futures=True)
+    alone = [] if settings.scheduler else [job for job in todo if Site.of(job.target).timed or settings.time_compiles]
+    return [*({job: executors.pop(job)} for job in alone), executors]
 
 
 def run_suite(settings: Settings, console: Console | None = None, executor: Executor | None = None) -> list[Result]:
-    """Runs each workload as a job of the executor, or of `settings.scheduler`; with neither, here and in turn."""
+    """Runs each workload as a job of the executor, or of `settings.scheduler`; with neither, on this machine."""
     console = console or Console(quiet=True)
     matcher(settings.pattern)
     if unknown := [each for each in settings.languages if each not in LANGUAGES]:
@@ -98,22 +114,13 @@ def run_suite(settings: Settings, console: Console | None = None, executor: Exec
     todo = [jobs.Job(uuid.uuid4().hex, settings, target) for target in targets]
     found: list[Result] = []
     with contextlib.ExitStack() as stack:
-        executors: list[Executor] = []
-        for job in todo:
-            stack.callback(jobs.finish, job)
-            if executor:
-                executors.append(executor)
-            elif settings.scheduler:
-                executors.append(remote := cluster.ClusterExecutor(settings.scheduler, job.target))
-                stack.callback(remote.shutdown, wait=False, cancel_futures=True)
-            else:
-                destinations.resolve(job.target)
-        stream = _spread(list(zip(todo, executors, strict=True)), console) if executors else _in_turn(todo, console)
-        for result, position in stack.enter_context(contextlib.closing(stream)):
-            found.append(result)
-            if settings.output:
-                results.save(settings.output, found)
-            console.print(f"[{position}] {tables.progress(result)}", soft_wrap=True)
+        for batch in _batches(settings, todo, executor, stack):
+            stream = _run(batch, not (executor or settings.scheduler), console)
+            for result, position in stack.enter_context(contextlib.closing(stream)):
+                found.append(result)
+                if settings.output:
+                    results.save(settings.output, found)
+                console.print(f"[{position}] {tables.progress(result)}", soft_wrap=True)
     if not found:
         raise ArgumentError(f"no workload for {', '.join(targets)} matches {settings.pattern!r}")
     return found

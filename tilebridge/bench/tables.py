@@ -54,7 +54,7 @@ def rate(row: Row) -> str:
 
 def outcome(row: Row) -> str:
     if row.ours is None:
-        return "failed"
+        return "failed" if row.failed else "does not fit"
     if row.timed:
         return duration(row.timed)
     return "compiled, not run" if row.result.machine.get("execution") == COMPILED else "right, not timed"
@@ -70,6 +70,8 @@ def _against(row: Row) -> str:
 def problems(result: Result) -> list[str]:
     theirs = [each for each in result.tried if each.error and each.contender not in OWN]
     lines = [f"FAILED {failure}" for failure in result.failures]
+    unfit = [each for row in result.rows if not row.ours for each in result.tried if each.contender == row.contender]
+    lines += [f"{each.contender} {each.config}: {each.error.splitlines()[0]}" for each in unfit if not each.fits]
     return [*lines, *(f"{each.contender} {each.config} failed: {each.error[:300]}" for each in theirs)]
 
 

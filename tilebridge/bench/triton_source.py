@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -82,9 +83,20 @@ class Call(NamedTuple):
 
     def compile(self, contender: str, target: str) -> Any:
         if contender != BRIDGED:
-            return self.kernel.warmup(*self.args, grid=self.grid, **self.kwargs)
+            kernel = self.kernel.warmup(*self.args, grid=self.grid, **self.kwargs)
+            _build_launcher(kernel)
+            return kernel
         call = self.convert(lambda value: value.array() if isinstance(value, StandIn) else value)
         return through(contender, target)(call.kernel).warmup(*call.args, grid=call.grid, **call.kwargs).latest
+
+
+def _build_launcher(kernel: Any) -> None:
+    """Puts in Triton's cache the C stub that it would otherwise build at the first launch, one kernel at a time."""
+    from triton.runtime import driver
+
+    # A driver with no device has no launcher. Any other failure shows again at the launch.
+    with contextlib.suppress(Exception):
+        driver.active.launcher_cls(kernel.src, kernel.metadata)
 
 
 class Intercepted:

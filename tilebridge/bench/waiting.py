@@ -36,7 +36,7 @@ def measure(
         compilers = {name: ({},) for name in names if name in _IMPORTS}
     # A compilation takes one core, so several may share a large machine. Tuning takes all of it.
     tuning = workload.clock == "autotune"
-    with ThreadPoolExecutor(1 if tuning else max((os.cpu_count() or 1) // 3, 1)) as pool:
+    with ThreadPoolExecutor(1 if tuning else max((os.cpu_count() or 1) // (1 if settings.quick else 3), 1)) as pool:
         samples = {}
         for name, configs in compilers.items():
             count = 1 if settings.quick or tuning or name == TILELANG else _SAMPLES
