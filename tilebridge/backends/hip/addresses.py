@@ -15,8 +15,8 @@ from tilebridge.core.ir.linear import combine, terms_of
 if TYPE_CHECKING:
     from tilebridge.backends.hip.emit import HipPrinter
 
-_BUFFER_BYTES = 0x7FFFFFFE
-"""The extent that a buffer resource is given. A load beyond it touches nothing, and gives zeros."""
+_BUFFER_BYTES = 0x7FFF0000
+"""The least extent that a buffer resource is given. A load at 2 GiB is beyond it, touches nothing, and gives zeros."""
 
 
 def buffer_load(printer: HipPrinter, source: Run, mask: Expr) -> Term | None:
@@ -32,7 +32,9 @@ def buffer_load(printer: HipPrinter, source: Run, mask: Expr) -> Term | None:
         return None
     # The last word of the resource: a 32-bit format and, on RDNA, a check of the offset alone.
     flags = 0x27000 if is_cdna(printer.target) else 0x31027000
-    resource = f"__builtin_amdgcn_make_buffer_rsrc((void*)base, 0, {_BUFFER_BYTES:#x}, {flags:#x})"
+    # Were the extents of two tensors equal, LLVM would keep one and copy it in each iteration.
+    extent = _BUFFER_BYTES + kernel.arguments.index(buffer if buffer in kernel.arguments else buffer.storage)
+    resource = f"__builtin_amdgcn_make_buffer_rsrc((void*)base, 0, {extent:#x}, {flags:#x})"
     load = f"__builtin_amdgcn_raw_buffer_load_b{8 * size}({resource}, lane, wave, 0)"
     lane = printer.term(distance, int32)
     lane = lane if mask is TRUE else choose(printer.term(mask), lane, literal(-1 << 31))
@@ -64,7 +66,7 @@ def swizzled(printer: HipPrinter, run: Run) -> Term | None:
         return None
     (turn,), item = turns, run.buffer.dtype.bytes
     own, fixed = (
-        functools.reduce(Expr.__xor__, (leaf for leaf in _leaves(turn) if (thread in leaf.free) == side), ZERO)
+        functools.reduce(Expr.__xor__, [ZERO, *(leaf for leaf in _leaves(turn) if (thread in leaf.free) == side)])
         for side in (True, False)
     )
     row = combine((term, factor) for term, factor in terms.items() if thread in term.free and term is not turn)

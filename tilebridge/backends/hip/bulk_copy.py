@@ -120,7 +120,8 @@ def _prefetching(loop: For, copies: list[Copy], context: Context) -> Body:
 
     # All stores come first, so that one pair of barriers serves them all.
     stores = [dataclasses.replace(copy, source=tile) for copy, tile in tiles.items()]
-    body = (*stores, *fetch(loop.var + 1), *(stmt for stmt in loop.body if stmt not in tiles))
+    following = Let(Var.like("next", loop.var + 1), loop.var + 1, span=span)
+    body = (*stores, following, *fetch(following.var), *(stmt for stmt in loop.body if stmt not in tiles))
     context.note(span, "pipelined: each thread loads one iteration ahead, into registers")
     count = (Let(extent, loop.extent, span=span),) if isinstance(extent, Var) and extent is not loop.extent else ()
     return (*count, *fetch(ZERO), dataclasses.replace(plain, extent=extent, body=body))

@@ -137,10 +137,11 @@ def code_object(target: Target, optimised: str, flags: Sequence[str]) -> tuple[b
 
 def compile_source(target: Target, source: str, lowered: Lowered, options: Options) -> Binary:
     flags = [flag for flag in options.compile_flags if not _NVCC_ONLY.fullmatch(flag)]
-    binary = _compile(target, source, lowered, flags)
-    if WAVES in source and any(function.spilled_bytes for function in binary.functions):
-        # The number of waves rests on an estimate, and is not worth a spill.
-        return _compile(target, f"#define {WAVES}(count) 1\n{source}", lowered, flags)
+    # The number of waves rests on an estimate, and is not worth a spill.
+    for fewer in ("", f"#define {WAVES}(count) (count * 4 + 1) / 5\n", f"#define {WAVES}(count) 1\n"):
+        binary = _compile(target, fewer + source, lowered, flags)
+        if WAVES not in source or not any(function.spilled_bytes for function in binary.functions):
+            break
     return binary
 
 

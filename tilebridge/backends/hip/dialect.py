@@ -71,6 +71,8 @@ class HipDialect(Dialect):
             return self.function(op.name.lower(), args, dtype, body)
         if self.fast_math and dtype is float32 and (approximate := self.approximation(op, args)):
             return approximate
+        if op in (Op.EXPM1, Op.LOG1P):  # OCML loses the sign of a zero.
+            return choose(binary(args[0], "==", literal(0)), args[0], super().operation(op, args, dtype))
         if op is Op.RSQRT:
             return binary(converted(literal(1), dtype), "/", self.operation(Op.SQRT, args, dtype))
         return super().operation(op, args, dtype)

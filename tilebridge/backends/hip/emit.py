@@ -76,7 +76,10 @@ class HipPrinter(Printer):
     def barrier(self, stmt: ir.Barrier) -> None:
         # A fence for global memory would wait for the loads that a pipeline has just started.
         spaces = () if stmt in self._ordering_tensors else ("local",)
-        release, acquire = (atomics.fence(order, Scope.BLOCK, *spaces) for order in (Order.RELEASE, Order.ACQUIRE))
+        # At the top of a loop they are due, and one wait then stands for one in front of each store.
+        opens_loop = any(isinstance(loop, ir.For) and loop.body[:1] == (stmt,) for loop in self._statements)
+        release = atomics.fence(Order.RELEASE, Scope.BLOCK, *(() if opens_loop else spaces))
+        acquire = atomics.fence(Order.ACQUIRE, Scope.BLOCK, *spaces)
         body = f"{release}\n__builtin_amdgcn_s_barrier();\n{acquire}"
         self.run(self.dialect.define("_".join(["barrier", *spaces]), (), (), None, body))
 

@@ -56,7 +56,7 @@ class _Launcher:
         extra = ctypes.addressof(block)
         _HEADER.pack_into(block, 0, 1, extra + _HEADER.size, 2, extra + _HEADER.size - 8, 3, self.size)
         if arguments:
-            np.frombuffer(block, self.layout, 1, _HEADER.size)[0] = tuple(arguments)
+            np.frombuffer(memoryview(block), self.layout, 1, _HEADER.size)[0] = tuple(arguments)
         api, ordinal, alone = driver.api(), self.ordinal, self.alone
         # LDS is part of the code object, so none is asked for here.
         launch_kernel, fixed = api.hipModuleLaunchKernel, (self.function, *grid, threads, 1, 1, 0)

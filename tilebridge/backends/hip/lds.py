@@ -21,41 +21,42 @@ from tilebridge.core.target import Target
 
 LINE = SWIZZLE_SPANS[0]
 """The bytes of 32 banks."""
+_UNIT_BITS = (LINE // SWIZZLE_UNIT).bit_length() - 1
 
 
 @dataclass(frozen=True)
 class OperandLayout(SharedLayout):
     """Panels as in `SharedLayout`, of the transpose if `transposed`.
 
-    Where bit `i` of a row's number is set, the numbers of its 16-byte units are XORed with `flips[i]`.
+    Where bit `i` of a row's number is set, the places of its 16-byte units within their line are XORed with `flips[i]`.
+    Rows that share a line have the same flips, and a panel is whole lines.
     """
 
     flips: tuple[int, ...] = ()
     transposed: bool = False
 
-    def turn(self, row: Expr) -> Expr:
-        parts = (row // (1 << bit) % 2 * flip for bit, flip in enumerate(self.flips) if flip)
-        return functools.reduce(Expr.__xor__, parts, ZERO)
+    def _permuted(self, buffer: Buffer, row: Expr, inside: Expr) -> Expr:
+        """Of an element's offset within its panel. It is its own inverse."""
+        unit, line = SWIZZLE_UNIT // buffer.dtype.bytes, LINE // buffer.dtype.bytes
+        # Bit by bit, so that the thread's part of the result can be told from the registers'.
+        parts = [row // (1 << bit) % 2 * flip for bit, flip in enumerate(self.flips)]
+        parts += [inside // (unit << bit) % 2 * (1 << bit) for bit in range(_UNIT_BITS)]
+        return inside // line * line + functools.reduce(Expr.__xor__, parts) * unit + inside % unit
 
     def offset(self, buffer: Buffer, indices: Sequence[Expr], permuted: bool = True) -> Expr:
         *leading, row, column = indices
         start = sum((index * stride for index, stride in zip(leading, buffer.strides, strict=False)), ZERO)
-        rows = buffer.extents[-1 if self.transposed else -2]
+        rows, panel = buffer.extents[-1 if self.transposed else -2], self.span // buffer.dtype.bytes
         if self.transposed:
             row, column = column, row
-        panel, unit = self.span // buffer.dtype.bytes, SWIZZLE_UNIT // buffer.dtype.bytes
-        inside = column % panel
-        if permuted:
-            # Bit by bit, so that the thread's part of the result can be told from the registers'.
-            bits = (inside // (unit << bit) % 2 * (1 << bit) for bit in range((panel // unit).bit_length() - 1))
-            inside = functools.reduce(Expr.__xor__, bits, self.turn(row)) * unit + column % unit
-        return start + (column // panel * rows + row) * panel + inside
+        inside = row * panel + column % panel
+        return start + column // panel * rows * panel + (self._permuted(buffer, row, inside) if permuted else inside)
 
     def element(self, buffer: Buffer, offset: Expr) -> tuple[Expr, Expr]:
         """The inverse of `offset`, for a matrix that is not transposed."""
-        panel, unit, rows = self.span // buffer.dtype.bytes, SWIZZLE_UNIT // buffer.dtype.bytes, buffer.extents[0]
-        row = offset // panel % rows
-        return row, offset // (panel * rows) * panel + (offset % panel // unit ^ self.turn(row)) * unit + offset % unit
+        panel, rows = self.span // buffer.dtype.bytes, buffer.extents[0]
+        inside = self._permuted(buffer, offset // panel % rows, offset % (panel * rows))
+        return inside // panel, offset // (panel * rows) * panel + inside % panel
 
 
 class Pattern(NamedTuple):
@@ -109,7 +110,7 @@ def _collides(access: Pattern, span: int, flips: Sequence[int]) -> bool:
     words, banks = [], []
     for row, byte in (step for step in access.steps if step[0] >> len(flips) == 0):
         turn = functools.reduce(int.__xor__, (flip for bit, flip in enumerate(flips) if row >> bit & 1), 0)
-        address = byte // span << 32 | row * span | byte % span ^ turn * SWIZZLE_UNIT
+        address = (byte // span << 32 | row * span | byte % span) ^ turn * SWIZZLE_UNIT
         words.append(address // max(access.size, 4))
         banks.append(address % access.line // max(access.size, 4))
     return _rank(banks) < _rank(words)
@@ -121,7 +122,7 @@ def _search(patterns: Sequence[Pattern], span: int, flips: tuple[int, ...] = ())
     rows = functools.reduce(int.__or__, (row for access in patterns for row, _ in access.steps), 0) >> len(flips)
     if not rows:
         return flips
-    choices = sorted(range(span // SWIZZLE_UNIT), key=int.bit_count) if rows & 1 else [0]
+    choices = sorted(range(1 << _UNIT_BITS), key=int.bit_count) if rows & 1 and span << len(flips) >= LINE else [0]
     found = (_search(patterns, span, (*flips, flip)) for flip in choices)
     return next((flips for flips in found if flips is not None), None)
 

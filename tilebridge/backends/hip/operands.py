@@ -67,9 +67,8 @@ def lay_out_operands(kernel: Kernel, context: Context) -> Kernel:
         # Only a copy can be made to transpose on its way. Other statements would meet in one bank.
         whole = all(isinstance(s, Gemm) or (type(s) is Copy and s.dest == buffer.whole) for s in users)
         writer = transposing(buffer, context) if whole and all(down for _, down in reads) else None
-        width = buffer.extents[-2 if writer else -1] * buffer.dtype.bytes
-        span = next((span for span in SWIZZLE_SPANS if width % span == 0), 0)
-        size, target = buffer.dtype.bytes, context.target
+        (rows, columns), size, target = buffer.extents[-2:][:: -1 if writer else 1], buffer.dtype.bytes, context.target
+        span = next((span for span in SWIZZLE_SPANS if columns * size % span == 0 == rows * span % lds.LINE), 0)
         patterns = [lds.pattern(target, layout, 1, size, False) for layout, down in reads if writer or not down]
         if span and patterns:
             patterns += [lds.pattern(target, writer, 0, size, True)] if writer else []

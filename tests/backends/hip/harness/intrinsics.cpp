@@ -30,7 +30,7 @@ MODEL(alignbyte) {
   call.give<uint32_t>((uint64_t(call.get<uint32_t>(0)) << 32 | call.get<uint32_t>(1)) >> 8 * (call.get<int>(2) & 3));
 }
 
-// Lane exchanges. A source of -1 is no lane.
+// Lane exchanges. A source of -1 is no lane. LLVM may widen the values to 64 bits.
 
 static Lane* first_of(const Wave& wave) { return *std::find_if(wave.begin(), wave.end(), [](Lane* lane) { return lane; }); }
 
@@ -38,7 +38,7 @@ template <int (*source)(const Call&, int), int operand> void exchange(const Wave
   for (size_t i = 0; i < wave.size(); ++i)
     if (wave[i]) {
       Lane* from = wave[source(*wave[i]->call, i) % wave.size()];
-      wave[i]->call->give(from ? from->call->get<uint32_t>(operand) : 0);
+      wave[i]->call->give(from ? from->call->get<uint64_t>(operand) : 0);
     }
 }
 
@@ -71,8 +71,8 @@ static void move_by_control(const Wave& wave) {
   for (size_t i = 0; i < wave.size(); ++i)
     if (Call* call = wave[i] ? wave[i]->call : 0) {
       const int from = by_control(*call, i);
-      const uint32_t otherwise = call->get<bool>(5) ? 0 : call->get<uint32_t>(0);
-      call->give(from >= 0 && wave[from] ? wave[from]->call->get<uint32_t>(1) : otherwise);
+      const uint64_t otherwise = call->get<bool>(5) ? 0 : call->get<uint64_t>(0);
+      call->give(from >= 0 && wave[from] ? wave[from]->call->get<uint64_t>(1) : otherwise);
     }
 }
 
@@ -183,16 +183,19 @@ WAVE_MODEL(wmma, multiply, 0)
 
 // Memory.
 
-constexpr uint32_t RESOURCE_BYTES = 0x7FFFFFFE;
+// A resource is just its base. Its extent must lie between these two, and no access may.
+constexpr uint32_t WITHIN = 0x7FFF0000, BEYOND = 0x80000000;
 
 MODEL(make_buffer_rsrc) {
-  if (call.get<uint16_t>(1) || call.get<uint32_t>(2) != RESOURCE_BYTES) fault(LAUNCH_FAILURE, "no model of this resource");
+  const uint32_t extent = call.get<uint32_t>(2);
+  if (call.get<uint16_t>(1) || extent < WITHIN || extent >= BEYOND) fault(LAUNCH_FAILURE, "no model of this resource");
   call.give(call.get<char*>(0));
 }
 
 MODEL(raw_ptr_buffer_load) {
   const uint64_t offset = call.get<uint32_t>(1);
-  if (offset + result_bytes > RESOURCE_BYTES) memset(call.slots[7], 0, result_bytes);
+  if (offset >= BEYOND) memset(call.slots[7], 0, result_bytes);
+  else if (offset + call.get<uint32_t>(2) + result_bytes > WITHIN) fault(ILLEGAL_ADDRESS, "a load near a resource's end");
   else memcpy(call.slots[7], call.get<char*>(0) + offset + call.get<uint32_t>(2), result_bytes);
 }
 

@@ -12,12 +12,13 @@ _INTRINSIC = re.compile(r"^declare (.*?) @llvm\.amdgcn\.([\w.]+)\((.*)\).*$", re
 _TYPE = re.compile(r"<\d+ x \w+>|\b(?:void|ptr|i\d+|half|bfloat|float|double)\b")
 _OVERLOADS = re.compile(r"(\.(v\d+)?(i\d+|f\d+|bf16|p\d+))+$")
 _RANGE = re.compile(r"range\([^)]*\)")
+_STRING = re.compile(r'(\] c"[^"]*")')
 _SHARED = re.compile(r"^(@\S+) = .*addrspace\(3\) global .*$", re.MULTILINE)
 _REWRITES = [
     (r"^(target |attributes #|@llvm\.compiler\.used|!llvm\.).*$", ""),
-    (r' addrspace\(\d+\)| syncscope\("[^"]*"\)| #\d+(?=$|[ ,])|\b(protected|hidden|amdgpu_kernel|inreg) ', ""),
+    (r',? addrspace\(\d+\)| syncscope\("[^"]*"\)| #\d+(?=$|[ ,])|\b(protected|hidden|amdgpu_kernel|inreg) ', ""),
     (r"\baddrspacecast\b", "bitcast"),
-    (r"^(?=\s+(%\S+ = )?(cmpxchg|atomicrmw|load atomic) )", "  call void @standin_yield()\n"),
+    (r"^ +(%\S+ = )?(cmpxchg|atomicrmw|load atomic) .*$", "\\g<0>\n  call void @standin_yield()"),
     (r"@llvm\.trap\b", "@standin_trap"),
     (r"@llvm\.amdgcn\.", "@host."),
 ]
@@ -94,8 +95,10 @@ def retarget(text, kernels, arch):
     text = _SHARED.sub("", text)
     families = {_family(name) for _, name, _ in _INTRINSIC.findall(text)}
     text = _INTRINSIC.sub(lambda declaration: _wrapper(declaration, arch), text)
+    parts = _STRING.split(text)
     for pattern, replacement in _REWRITES:
-        text = re.sub(pattern, replacement, text, flags=re.MULTILINE)
+        parts[::2] = [re.sub(pattern, replacement, part, flags=re.MULTILINE) for part in parts[::2]]
+    text = "".join(parts)
     declarations = [
         "@standin_lds = external global [0 x i8], align 1024",
         "declare void @standin_yield()",
