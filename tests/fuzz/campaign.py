@@ -1,4 +1,4 @@
-"""Checks many random programs: `python -m tests.fuzz --help`. A program's number decides its text and its schedule."""
+"""Checks many random programs: `python -m tests.fuzz --help`. A number decides a program's text, options and schedule."""
 
 import argparse
 import collections
@@ -15,6 +15,7 @@ import tilebridge
 from tests.conftest import _run_on_gpu
 from tests.fuzz import harness, programs
 from tests.fuzz.arrays import Undefined
+from tilebridge.core.options import Options
 
 
 @dataclass
@@ -35,6 +36,7 @@ def check(source, number, target):
         with installed, mock.patch.dict(os.environ, TILEBRIDGE_TARGET=target.removeprefix("harness:")):
             return harness.check(source, target.removeprefix("harness:"), amd.run)
     options = {"run": _run_on_gpu} if target.startswith("cuda") else {}
+    options["options"] = Options(warp_specialize=number % 11 != 1, bulk_copies=number % 13 != 2)
     return harness.check(source, target, seed=number if number % 4 == 0 else 0, **options)
 
 

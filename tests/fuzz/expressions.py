@@ -35,12 +35,11 @@ def load(writer, axes, tiles, nested=False):
 def condition(writer, axes, tiles):
     variables = [*axes, *axes, *writer.blocks, *writer.counters]
     (name, count), (other, _) = writer.pick(*variables), writer.pick(*variables)
+    outer, _ = writer.pick(*writer.blocks, *writer.counters)
     choices = [
         lambda: f"{name} {writer.pick('<', '>=', '==', '!=')} {writer.below(count)}",
         lambda: f"{name} % {writer.pick(2, 3, 4)} == {writer.below(2)}",
-        lambda: (
-            f"{name} + {writer.pick(*writer.blocks, *writer.counters)[0]} * {count} {writer.pick('<', '>=')} {other} + {writer.below(2 * count)}"
-        ),
+        lambda: f"{name} + {outer} * {count} {writer.pick('<', '>=')} {other} + {writer.below(2 * count)}",
         lambda: f"{name} < {writer.scalar()} * {-(-count // 3)}",
         lambda: f"({condition(writer, axes, tiles)} {writer.pick('and', 'or')} {condition(writer, axes, tiles)})",
     ]

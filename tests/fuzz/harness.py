@@ -37,11 +37,11 @@ def _call(kernel, *arguments):
     kernel(*arguments)
 
 
-def check(source, target, run=_call, seed=0):
+def check(source, target, run=_call, seed=0, options=None):
     """Gives the kernel. Raises `Undefined` if the program has no one right answer, and `WrongValue` if it misses it."""
     expected, actual = reference.arguments(source), reference.arguments(source)
     reference.run(source, expected)
-    kernel = tilebridge.JITKernel(to_program(traced(source)), target, Options())
+    kernel = tilebridge.JITKernel(to_program(traced(source)), target, options or Options())
     with sim.configure(seed=seed, step_limit=300):
         run(kernel, *actual.values())
     for name, value in actual.items():

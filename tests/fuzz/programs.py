@@ -35,10 +35,28 @@ def generate(random, shared_bytes):
             statements(writer, writer.below(2))
             pipeline(writer)
         statements(writer, writer.pick(1, 2, 3, 4, 6))
+    if writer.chance(5):
+        _return_early(writer)
     if len({parameter.rpartition(", ")[2] for parameter in writer.parameters if "Tensor" in parameter}) > 1:
         writer.kinds.add("mixed dtypes")
     writer.kinds.update(["awkward extents"] * (writer.style == "awkward") + ["dynamic sizes"] * bool(writer.sizes))
     return Program(writer.source(), frozenset(writer.kinds))
+
+
+def _return_early(writer):
+    """Whole blocks leave before further tile operations, or some threads before further per-thread code."""
+    with scope(writer):
+        tile = operand(writer)
+        writer.line("t = T.get_thread_binding()")
+        axes = [("t", writer.threads)] * writer.chance(50)
+        with writer.block(f"if {expressions.condition(writer, axes, [tile])}"):
+            writer.line("return")
+        if axes:
+            dest = writer.tensor((writer.threads,), tile.dtype, writable=True)
+            writer.line(f"{dest.at(['t'])} = {expressions.value(writer, axes, [tile])}")
+            writer.tiles.clear()
+        else:
+            statements(writer, 2)
 
 
 def programs(shared_bytes):
@@ -297,7 +315,7 @@ def _accumulator(writer, shape, dtype):
 def _product_dtypes(writer):
     narrow = ("float16", "float16", "bfloat16")
     dtype = writer.pick(*narrow, *narrow, *narrow * (writer.style == "hopper"), "float32", "int8", "float8_e4m3fn")
-    return dtype, "int32" if dtype == "int8" else "float32"
+    return dtype, "int32" if dtype == "int8" else "float16" if dtype == "float16" and writer.chance(8) else "float32"
 
 
 def _matrix(writer, shape, dtype, may_be_fragment):
@@ -361,16 +379,48 @@ def pipeline(writer):
     dtype, total = _product_dtypes(writer)
     c = _accumulator(writer, (m, writer.pick(n, n, k)), total) if writer.chance(85) else None
     name, trips = writer.name("k"), writer.pick(2, 3, 4, 5, 1)
+    chained = c and dtype in ("float16", "bfloat16") and writer.chance(30)
+    if chained:
+        fits = 2 * m * k <= writer.room
+        query = load(writer, (m, k), dtype, writer.pick("shared" if fits else "fragment", "fragment", None))
+        rows = load(writer, (m,), "float32", "fragment")
     header = f"for {name} in T.Pipelined({_trips(writer, trips)}, num_stages={writer.pick(2, 3, 0, 1, 4)})"
     with writer.block(header), scope(writer, (name, trips)):
         if c is None:
             load(writer, writer.shape(), None, "shared" if writer.room > _LARGEST_TILE // 2 else None)
+        elif chained:
+            _chained_products(writer, query, rows, c)
         else:
             if writer.chance(30):
                 gemm(writer)
             statements(writer, writer.pick(0, 0, 0, 1))
             gemm(writer, c, dtype)
         statements(writer, writer.pick(0, 0, 1, 2) + (c is None))
+
+
+def _chained_products(writer, query, rows, total):
+    """The outline of attention: a product is masked, reduced by rows and narrowed, and feeds a second one."""
+    (m, k), n, dtype = query.shape, writer.pick(*writer.extents[1:]), query.dtype
+    known, writer.tiles = writer.tiles, []
+    scores, weights = writer.allocate((m, n), "float32", "fragment"), writer.allocate((m, n), dtype, "fragment")
+    axes, each = list(zip("ij", (m, n), strict=True)), f"for i, j in T.Parallel({m}, {n})"
+    keys = _matrix(writer, (n, k), dtype, may_be_fragment=False)
+    masks = writer.chance(50)
+    with writer.block(each) if masks else contextlib.nullcontext():
+        mask = f"{scores}[i, j] = T.if_then_else({expressions.condition(writer, axes, [])}, 0, -9)"
+        writer.line(mask if masks else f"T.clear({scores})")
+    writer.line(f"T.gemm({query}, {keys}, {scores}, transpose_B=True, policy=T.GemmWarpPolicy.FullRow)")
+    writer.line(f"T.reduce_{writer.pick('max', 'min')}({scores}, {rows}, dim=1, clear=False)")
+    with writer.block(each):
+        writer.line(f"{scores}[i, j] = T.clamp({scores}[i, j] - {rows}[i], -30, 30)")
+    writer.line(f"T.copy({scores}, {weights})")
+    if writer.chance(70):
+        with writer.block(f"for i, j in T.Parallel{total.shape}"):
+            writer.line(f"{total}[i, j] *= T.clamp({rows}[i], -1, 2)")
+    writer.tiles = []
+    values = _matrix(writer, (n, total.shape[1]), dtype, may_be_fragment=False)
+    writer.line(f"T.gemm({weights}, {values}, {total}, policy=T.GemmWarpPolicy.FullRow)")
+    writer.tiles, query.is_read = known, True
 
 
 def loop(writer):

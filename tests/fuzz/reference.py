@@ -139,6 +139,8 @@ class _Block:
             case ast.Break() | ast.Continue():
                 self.broken = self.broken | (self.active & isinstance(node, ast.Break))
                 self.active = np.zeros_like(self.active)
+            case ast.Return():
+                self.active = np.zeros_like(self.active)  # Random programs return outside all loops.
             case ast.Expr():
                 self.value(node.value)
 

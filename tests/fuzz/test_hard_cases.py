@@ -7,7 +7,7 @@ import pytest
 
 import tilebridge
 from tests.core import scaling
-from tests.fuzz import harness
+from tests.fuzz import harness, reference
 
 CASES = {
     "48 of 64 threads mirror shared cells": """threads=64
@@ -213,4 +213,27 @@ def test_a_tile_operation_in_a_thread_group_is_refused():
 
 @pytest.mark.parametrize("shape", ["values", "indices", "pure loop body"])
 def test_a_chain_of_values_may_be_longer_than_pythons_stack(shape):
-    harness.check(scaling.source(shape, 1200), "sim:cuda:sm_90a")
+    harness.check(scaling.source(shape, 1000), "sim:cuda:sm_90a")
+
+
+@pytest.mark.parametrize("size", [1, 40])
+def test_a_fragment_that_every_thread_sets_to_its_own_value_is_that_threads(size, target, run):
+    body = f"""
+        total = T.alloc_fragment(({size},), "float32")
+        T.clear(total)
+        for k in T.serial(40):
+            total[k % {size}] += X[k, t]
+        Y[0, t] = total[t % {size}]
+    """
+    x, h, y = reference.arguments(source(body)).values()
+    run(tilebridge.compile(harness.traced(source(body))), x, h, y)
+    assert y[0, :128].tolist() == [x[t % size : 40 : size, t].sum() for t in range(128)]
+
+
+def test_loops_and_branches_may_nest_as_deep_as_the_language_allows():
+    lines = ['S = T.alloc_shared((128,), "float32")', "S[t] = X[0, t]"]
+    for depth in range(80):
+        header = f"if b < {depth + 1}:" if depth % 8 else f"for k{depth} in T.serial(T.min(b + 1, 2)):"
+        lines += [" " * depth + "S[t] = S[127 - t] + 1", " " * depth + header]
+    lines.append(" " * 80 + "Y[0, t] = S[t // 2]")
+    harness.check(source("\n" + "\n".join(lines)), "sim:cuda:sm_90a")

@@ -63,8 +63,12 @@ class Writer:
         self.style = self.pick("awkward", "awkward", "even", "hopper", "hopper")
         self.room = shared_bytes // 3
         if self.style == "hopper":
-            self.threads = self.pick(128, 128, 256)
-            self.extents = (self.pick(64, 64, 128), self.pick(16, 32, 48, 64, 128), self.pick(16, 32, 32, 64))
+            self.threads = self.pick(128, 128, 128, 256, 256, 384)
+            self.extents = (
+                self.pick(64, 64, 64, 128, 128, 192),
+                self.pick(16, 32, 48, 64, 64, 128),
+                self.pick(16, 32, 32, 64),
+            )
         else:
             self.threads = self.pick(32, 64, 128, 128, 256, 96, 48, 160)
             self.extents = tuple(self.pick(*_AWKWARD if self.style == "awkward" else (16, 32, 48, 64)) for _ in "mnk")

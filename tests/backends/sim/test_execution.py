@@ -111,7 +111,7 @@ def test_a_use_means_the_nearest_binding():
 
 
 @pytest.mark.parametrize("target", [HOPPER, WIDE], ids=["32", "64"])
-@pytest.mark.parametrize("mode", ShuffleMode)
+@pytest.mark.parametrize("mode", [mode for mode in ShuffleMode if mode is not ShuffleMode.BALLOT])
 @pytest.mark.parametrize("width", [8, 32])
 def test_shuffles(target, mode, width):
     bench, got = Bench(128, 2, target), Var("got")
@@ -122,6 +122,14 @@ def test_shuffles(target, mode, width):
     source = {"index": first + 3, "xor": lane ^ 9, "up": lane - 3, "down": lane + 3}[mode.value]
     inside = (source < first + width) & ((source >= first) | (mode is ShuffleMode.XOR))
     np.testing.assert_array_equal(bench[out], np.where(inside, source, lane))
+
+
+@pytest.mark.parametrize("target", [HOPPER, WIDE], ids=["32", "64"])
+def test_a_ballot_covers_32_lanes(target):
+    bench, got = Bench(64, 1, target), Var("got", uint32)
+    out, votes = bench.zeros(64), cast((bench.t % 31).equals(2), uint32)
+    bench.run(Shuffle(got, ShuffleMode.BALLOT, votes, const(0), 32), store(out, bench.t, cast(got, int32)))
+    assert bench[out].tolist() == [1 << 2] * 32 + [1 << 1] * 32
 
 
 def test_halves_of_a_wave_shuffle_apart():

@@ -1,5 +1,8 @@
 """The simulator as a user meets it: through the tile language, with faults at the user's lines."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -87,6 +90,21 @@ def test_print_and_assert(capsys):
     with pytest.raises(faults.AssertionFailed, match="thread 1 of block 0: not positive") as error:
         positive()(np.array([1, -2], np.float32))
     assert source_lines(error) == ['T.device_assert(X[t] > 0, "not positive")']
+
+
+@pytest.mark.gpu
+def test_print_and_assert_on_the_gpu():
+    """In a process of its own, since a failed assertion leaves the device unusable."""
+    script = """
+import numpy as np, tilebridge
+from tests.backends.sim.test_language import positive
+x = tilebridge.to_device(np.array([1.5, -2], np.float32), "cuda")
+tilebridge.compile(positive().program, target="cuda")(x)
+x.numpy()
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    assert result.returncode
+    assert "not positive" in result.stdout + result.stderr
 
 
 @tilebridge.jit(out_idx=-1, target=TARGET)

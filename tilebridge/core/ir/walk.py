@@ -28,14 +28,18 @@ class _Fields:
     bodies: tuple[str, ...]
 
 
-@functools.cache
-def _fields(kind: type) -> _Fields:
-    fields = [field for field in dataclasses.fields(kind) if field.name != "span"]
-    return _Fields(
-        tuple(field.name for field in fields if not field.metadata),
-        tuple(field.name for field in fields if "binds" in field.metadata),
-        tuple(field.name for field in fields if "nested" in field.metadata),
-    )
+class _FieldsByKind(dict[type[Stmt], _Fields]):
+    def __missing__(self, kind: type[Stmt]) -> _Fields:
+        fields = [field for field in dataclasses.fields(kind) if field.name != "span"]
+        self[kind] = _Fields(
+            tuple(field.name for field in fields if not field.metadata),
+            tuple(field.name for field in fields if "binds" in field.metadata),
+            tuple(field.name for field in fields if "nested" in field.metadata),
+        )
+        return self[kind]
+
+
+_fields = _FieldsByKind()
 
 
 def remembered(compute: Callable[[Stmt], R]) -> Callable[[Stmt], R]:
@@ -62,12 +66,12 @@ def _leaves(stmt: Stmt, names: tuple[str, ...]) -> list[object]:
 
 
 def bodies(stmt: Stmt) -> list[Body]:
-    return [getattr(stmt, name) for name in _fields(type(stmt)).bodies]
+    return [getattr(stmt, name) for name in _fields[type(stmt)].bodies]
 
 
 def bound(stmt: Stmt) -> list[Var]:
     """The variables that the statement itself defines."""
-    return [var for var in _leaves(stmt, _fields(type(stmt)).binders) if isinstance(var, Var)]
+    return [var for var in _leaves(stmt, _fields[type(stmt)].binders) if isinstance(var, Var)]
 
 
 def statements(body: Iterable[Stmt]) -> Iterator[Stmt]:
@@ -75,7 +79,7 @@ def statements(body: Iterable[Stmt]) -> Iterator[Stmt]:
     stack = [*body][::-1]
     while stack:
         yield (stmt := stack.pop())
-        for name in _fields(type(stmt)).bodies[::-1]:
+        for name in _fields[type(stmt)].bodies[::-1]:
             stack += getattr(stmt, name)[::-1]
 
 
@@ -83,7 +87,7 @@ def statements(body: Iterable[Stmt]) -> Iterator[Stmt]:
 def expressions(stmt: Stmt) -> tuple[Expr, ...]:
     """The statement's own operand expressions, without those of its bodies."""
     found: list[Expr] = []
-    for leaf in _leaves(stmt, _fields(type(stmt)).operands):
+    for leaf in _leaves(stmt, _fields[type(stmt)].operands):
         if isinstance(leaf, Expr):
             found.append(leaf)
         elif isinstance(leaf, Region):
@@ -114,7 +118,7 @@ def loads(roots: Iterable[Expr]) -> list[Load]:
 
 @remembered
 def _own_buffers(stmt: Stmt) -> tuple[Buffer, ...]:
-    leaves = (*nodes(expressions(stmt)), *_leaves(stmt, _fields(type(stmt)).operands))
+    leaves = (*nodes(expressions(stmt)), *_leaves(stmt, _fields[type(stmt)].operands))
     named = (leaf.buffer if isinstance(leaf, (Region, Run, Load, Address)) else leaf for leaf in leaves)
     return tuple(buffer for buffer in named if isinstance(buffer, Buffer))
 
@@ -131,7 +135,7 @@ def used(body: Iterable[Stmt]) -> set[Var]:
 
 def with_bodies(stmt: S, change: Callable[[Body], Iterable[Stmt]]) -> S:
     changed: dict[str, Any] = {}
-    for name in _fields(type(stmt)).bodies:
+    for name in _fields[type(stmt)].bodies:
         if (body := tuple(change(getattr(stmt, name)))) != getattr(stmt, name):
             changed[name] = body
     return dataclasses.replace(stmt, **changed) if changed else stmt
@@ -141,7 +145,8 @@ def transform(body: Iterable[Stmt], change: Callable[[Stmt], Iterable[Stmt] | No
     """Replaces each statement, children first, by those that `change` gives for it. None keeps it."""
     result: list[Stmt] = []
     for original in body:
-        stmt = with_bodies(original, lambda inner: transform(inner, change))
+        nests = _fields[type(original)].bodies
+        stmt = with_bodies(original, lambda inner: transform(inner, change)) if nests else original
         replacement = change(stmt)
         result.extend((stmt,) if replacement is None else replacement)
     return tuple(result)
@@ -183,8 +188,8 @@ class Substitution:
     def operands(self, stmt: S) -> S:
         """The statement with its own operands replaced, and its bodies as they were."""
         changed = {}
-        for name in _fields(type(stmt)).operands:
-            if (value := self.field(getattr(stmt, name))) != getattr(stmt, name):
+        for name in _fields[type(stmt)].operands:
+            if (value := self.field(old := getattr(stmt, name))) != old:
                 changed[name] = value
         return dataclasses.replace(stmt, **changed) if changed else stmt
 

@@ -75,21 +75,28 @@ class Divergence:
         self.splitting: set[Stmt] = set()
         self.tiles = tile_buffers(kernel.body)
         """A fragment that no tile statement uses may serve each thread as a variable. The others hold one value."""
+        self.private: set[Buffer] = set()
+        """The fragments of which all threads set the same element to values of their own. Only a copy for each thread
+        gives that a meaning."""
         size = -1
-        while size != (size := len(self.varying) + len(self.divergent)):
+        while size != (size := len(self.varying) + len(self.divergent) + len(self.private)):
             self._visit(kernel.body, False)
 
     def varies(self, value: Expr) -> bool:
         return varies(value, self.varying)
 
     def _is_private(self, buffer: Buffer) -> bool:
-        return buffer.space is Space.LOCAL or (buffer.space is Space.FRAGMENT and buffer not in self.tiles)
+        is_variable = buffer in self.private or buffer not in self.tiles
+        return buffer.space is Space.LOCAL or (buffer.space is Space.FRAGMENT and is_variable)
 
     def _visit(self, body: Body, divergent: bool) -> None:
         for stmt in body:
             if divergent:
                 self.divergent.add(stmt)
             differs = not self.varying.isdisjoint(_inputs(stmt))
+            by_all = isinstance(stmt, Store) and differs and not divergent and stmt.buffer.space is Space.FRAGMENT
+            if isinstance(stmt, Store) and by_all and not any(map(self.varies, stmt.indices)):
+                self.private.add(stmt.buffer)
             if isinstance(stmt, Store) and (differs or divergent) and self._is_private(stmt.buffer):
                 self.varying.add(stmt.buffer.storage)
             if differs or not isinstance(stmt, Let | For | RingOp):

@@ -87,6 +87,8 @@ class _Inference:
         self.fragments = {fragment: place for place, fragment in enumerate(fragments)}
 
     def solve(self) -> None:
+        for fragment in (fragment for fragment in self.fragments if fragment in self.divergence.private):
+            self.layouts.setdefault(fragment, replicated(fragment.extents))
         self._propagate(list(self.layouts))
         unplaced = [loop for loop in self.uses if loop not in self.placed]
         seeds = {loop: self._seed(loop) for loop in unplaced}
@@ -189,6 +191,7 @@ class _Inference:
                     continue
                 differs = stmt in self.divergence.divergent or any(map(self.divergence.varies, walk.expressions(stmt)))
                 private = access.buffer not in self.tiles and not any(map(self.divergence.varies, access.region.origin))
+                private = private or access.buffer in self.divergence.private
                 if self.layouts[access.buffer].owners > 1 or (access.mode is Mode.WRITE and differs and not private):
                     yield access.buffer
 

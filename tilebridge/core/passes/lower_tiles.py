@@ -217,12 +217,12 @@ class _Flatten(walk.Substitution):
             Let(Var.like("operand", v), v, span=atomic.span) for v in (atomic.mask, *atomic.indices, *atomic.values)
         ]
         mask, *operands = (let.var for let in reads)
-        *leading, last = operands[: len(atomic.indices)]
+        *outer, start = operands[: len(atomic.indices)]
         values = operands[len(atomic.indices) :]
         parts = [
             dataclasses.replace(
                 atomic,
-                indices=(*leading, last + n),
+                indices=(*outer, start + n),
                 values=tuple(values[n : n + 1]),
                 results=atomic.results[n : n + 1],
                 mask=mask,

@@ -11,7 +11,7 @@ import dataclasses
 from collections.abc import Iterable
 
 from tilebridge.core import loops
-from tilebridge.core.effects import Mode
+from tilebridge.core.effects import Mode, own_accesses
 from tilebridge.core.errors import UnsupportedError
 from tilebridge.core.hazards import PER_THREAD, Agent, Touch, collide, may_conflict, narrowed, touches
 from tilebridge.core.ir import (
@@ -26,6 +26,7 @@ from tilebridge.core.ir import (
     If,
     Kernel,
     Let,
+    Shuffle,
     Space,
     Stmt,
     Store,
@@ -35,7 +36,7 @@ from tilebridge.core.ir import (
     While,
     walk,
 )
-from tilebridge.core.ir.scheduled import Await, Background, BlockLoop, BulkCopy, PlannedGemm, RingOp, Turn
+from tilebridge.core.ir.scheduled import Await, Background, BlockLoop, BulkCopy, PlannedGemm, RingOp, Spread, Turn
 from tilebridge.core.passes.context import Context
 from tilebridge.core.passes.divergence import Divergence, exits
 
@@ -46,10 +47,14 @@ _MOST_KEPT = 128
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Placed(Barrier):
-    """A barrier of this pass, which all threads must reach, with the fences that go in front of it."""
+class _Fenced(Barrier):
+    """A barrier, with the buffers whose fences go in front of it."""
 
     fences: frozenset[Buffer] = frozenset()
+
+
+class _Placed(_Fenced):
+    """A barrier of this pass, which all threads must reach."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +86,14 @@ def _anything(body: Iterable[Stmt]) -> dict[Var, Expr]:
     return {var: Var.like(var.name, var) for stmt in walk.statements(body) for var in walk.bound(stmt)}
 
 
+@walk.remembered
+def _is_in_registers(stmt: Stmt) -> bool:
+    """Whether it only computes, so that it neither needs a barrier nor changes the need for one."""
+    plain = isinstance(stmt, Let | Store | Shuffle | If | For | Spread)
+    private = plain and all(access.buffer.space in (Space.LOCAL, Space.FRAGMENT) for access in own_accesses(stmt))
+    return private and all(_is_in_registers(inner) for body in walk.bodies(stmt) for inner in body)
+
+
 class _Placer:
     def __init__(self, kernel: Kernel, divergence: Divergence, context: Context) -> None:
         self.context = context
@@ -88,6 +101,8 @@ class _Placer:
         self.written = context.effects(*kernel.body).writes
         stores = (stmt for stmt in walk.statements(kernel.body) if isinstance(stmt, Store | Atomic))
         self.modified = {stmt.buffer for stmt in stores}
+        self.settled: set[Stmt] = set()
+        """The loops whose iterations are already in order. The second round of an outer loop meets them again."""
         self.fences: dict[Buffer, Body] = {}
         for stmt in walk.statements(kernel.body):
             if isinstance(stmt, PlannedGemm) and stmt.plan.fence:
@@ -98,7 +113,7 @@ class _Placer:
     def finish(self, stmt: Stmt) -> Body | None:
         if not isinstance(stmt, Barrier):
             return None
-        fences = dict.fromkeys(self.fences[buffer] for buffer in stmt.fences) if isinstance(stmt, _Placed) else {}
+        fences = dict.fromkeys(self.fences[buffer] for buffer in stmt.fences) if isinstance(stmt, _Fenced) else {}
         plain = Barrier(stmt.name, stmt.count, stmt.waits) if stmt.count else self.context.workers_barrier or Barrier()
         return tuple(dataclasses.replace(s, span=stmt.span) for s in (*(s for f in fences for s in f), plain))
 
@@ -108,7 +123,7 @@ class _Placer:
 
     def _barrier(self, state: _State, at: Stmt) -> _Placed:
         dirty = {touch.buffer.storage for touch in state.touches if touch.mode is not Mode.READ}
-        fences = frozenset(dirty.intersection(self.fences)) | (at.fences if isinstance(at, _Placed) else frozenset())
+        fences = frozenset(dirty.intersection(self.fences)) | (at.fences if isinstance(at, _Fenced) else frozenset())
         return _Placed(fences=fences, span=at.span)
 
     def _meets(self, state: _State, new: _State) -> bool:
@@ -161,8 +176,8 @@ class _Placer:
             whole = stmt.waits and stmt.count in (None, self.context.threads)
             if isinstance(stmt, _Placed):
                 return (self._barrier(state, stmt),), _State()
-            fences = [fence for buffer in self._barrier(state, stmt).fences for fence in self.fences[buffer]]
-            return (*dict.fromkeys(fences), stmt), _State() if whole else state
+            fenced = _Fenced(stmt.name, stmt.count, stmt.waits, self._barrier(state, stmt).fences, span=stmt.span)
+            return (fenced,), _State() if whole else state
         if isinstance(stmt, ThreadGroup):
             inner = self.body(stmt.body, state, agent)[0] if stmt.first < self.context.threads else stmt.body
             return (dataclasses.replace(stmt, body=inner),), state
@@ -170,6 +185,8 @@ class _Placer:
             return self._turn(stmt, state, agent)
         if isinstance(stmt, Await):
             return (stmt,), state | self._touches(stmt, agent)
+        if _is_in_registers(stmt):
+            return (stmt,), state
         uniform = isinstance(stmt, If | For | While) and not self._splits(stmt)
         new = self._touches(walk.with_bodies(stmt, lambda _: ()) if uniform else stmt, agent)
         is_role = not uniform and any(isinstance(inner, Barrier) and inner.count for inner in walk.statements([stmt]))
@@ -244,12 +261,13 @@ class _Placer:
         carried = end.renamed(earlier)
         if isinstance(loop, BlockLoop):
             carried = _State(tuple(touch for touch in carried.touches if touch.buffer.space is Space.SHARED))
-        if carried.touches and not (isinstance(loop, For) and loop.extent.high <= 1):
+        if carried.touches and loop not in self.settled and not (isinstance(loop, For) and loop.extent.high <= 1):
             body, _ = self.body(body, state | carried, agent)
         if self._meets(carried, head):
             body = _before_continuing(body, self._barrier(carried, loop))
         runs = isinstance(loop, For) and loop.extent.low > 0 and not exits(loop.body)
-        return (dataclasses.replace(loop, body=body),), end.renamed(anything) | (_State() if runs else state | head)
+        self.settled.add(placed := dataclasses.replace(loop, body=body))
+        return (placed,), end.renamed(anything) | (_State() if runs else state | head)
 
     def _branch(self, branch: If, state: _State, agent: Agent) -> tuple[Body, _State]:
         then, after_then = self.body(branch.then, state, narrowed(agent, branch.condition, self.context.thread))

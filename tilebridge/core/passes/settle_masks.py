@@ -72,7 +72,8 @@ def _usual_answers(loop: Parallel) -> dict[Expr, bool]:
 def _split(loop: Parallel, context: Context) -> Body | None:
     if has_side_effects(loop):
         return None
-    usual, answers = TRUE, {}
+    usual: Expr = TRUE
+    answers = {}
     for test, answer in _usual_answers(loop).items():
         whole = throughout(test if answer else _negated(test), loop.vars)
         if whole is not None and whole is not FALSE and not whole.reads_memory and not varies(whole, context.varying):

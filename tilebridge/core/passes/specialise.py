@@ -1,6 +1,7 @@
 """Applies the launch guards: sizes take the ranges and divisors that this variant may assume.
 
-Every variable derived from them is bound afresh with its tighter range, and code that is now dead goes.
+Every variable derived from them is bound afresh with its tighter range, and code that is now dead goes. Values
+that read no memory take the place of their variables, up to a depth.
 """
 
 from __future__ import annotations
@@ -45,7 +46,9 @@ def specialise(kernel: Kernel, context: Context) -> Kernel:
         context.origins[buffers[buffer]] = buffer
     grid = change.field(kernel.grid)
     blocks = tuple(_rebind(var, extent, change) for var, extent in zip(kernel.blocks, grid, strict=True))
-    return dataclasses.replace(kernel, grid=grid, blocks=blocks, body=_refine(kernel.body, change))
+    return dataclasses.replace(
+        kernel, grid=grid, blocks=blocks, body=_refine(kernel.body, _Shallow(change.known, buffers))
+    )
 
 
 def _rebind(var: Var, extent: Expr, change: walk.Substitution) -> Var:
@@ -54,17 +57,42 @@ def _rebind(var: Var, extent: Expr, change: walk.Substitution) -> Var:
     return narrowed
 
 
-def _refine(body: Body, change: walk.Substitution) -> Body:
-    return tuple([refined for stmt in body for refined in _refine_statement(change.operands(stmt), change)])
+class _Shallow(walk.Substitution):
+    """Names the values that grow deep. Each statement that used a long chain would otherwise repeat all of it."""
+
+    def __init__(self, values: dict[Expr, Expr], buffers: dict[Buffer, Buffer]) -> None:
+        super().__init__(values, buffers)
+        self.lets: list[Let] = []
+
+    def visit(self, original: Expr, args: tuple[Expr, ...]) -> Expr:
+        value = super().visit(original, args)
+        if value.reads_memory or value.depth <= DEEPEST_INLINED:
+            return value
+        self.lets.append(Let(Var.like("value", value), value))
+        return self.lets[-1].var
 
 
-def _refine_statement(stmt: Stmt, change: walk.Substitution) -> Iterator[Stmt]:
+def _refine(body: Body, change: _Shallow) -> Body:
+    code: list[Stmt] = []
+    named: set[Var] = set()
+    for original in body:
+        stmt = change.operands(original)
+        code += (dataclasses.replace(let, span=stmt.span) for let in change.lets)
+        named.update(let.var for let in change.lets)
+        change.lets.clear()
+        code += _refine_statement(stmt, change)
+    if named:
+        change.known = {node: value for node, value in change.known.items() if named.isdisjoint(value.free)}
+    return tuple(code)
+
+
+def _refine_statement(stmt: Stmt, change: _Shallow) -> Iterator[Stmt]:
     if any(var in change.known for var in walk.bound(stmt)):
         # The variable is bound a second time, so what was derived from its first binding no longer holds.
         stale = set(walk.bound(stmt))
         change.known = {node: value for node, value in change.known.items() if stale.isdisjoint(node.free)}
     match stmt:
-        case Let() if not stmt.value.reads_memory and stmt.value.depth <= DEEPEST_INLINED:
+        case Let() if not stmt.value.reads_memory:
             change.known[stmt.var] = stmt.value
             return
         case Let():
