@@ -235,7 +235,7 @@ def test_every_reduction(launch, dtype, way, width):
     choices = [-3, -1, 2, 5, 0, np.nan] if "float" in dtype else generator.integers(-(2**63), 2**63, 99)
     x, cells = (generator.choice(choices, shape).astype(kind) for shape in ((3, 4, 32), (6, 4, width)))
     (program, names), expected = reductions(dtype, width), cells.copy()
-    lacks_all = dtype == "int16" or (dtype, way) == ("float64", TENSOR)
+    lacks_all = dtype == "int16" or (dtype in ("int64", "float64") and way == TENSOR)
     launch(program, x, *cells, reduction=PLAIN if lacks_all else way)
     with np.errstate(invalid="ignore"):
         for (row, name), tile in itertools.product(enumerate(names), x):
@@ -280,8 +280,9 @@ def test_a_tile_is_refilled_only_when_its_reduction_has_read_it(launch):
     assert (cells == 20).all()
 
 
+@pytest.mark.parametrize(("trips", "asked", "way"), [(1, False, TENSOR), (2, False, PLAIN), (2, True, TENSOR)])
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_an_accumulator_is_added_through_shared_memory(launch, dtype):
+def test_an_accumulator_is_added_through_shared_memory(launch, dtype, trips, asked, way):
     @T.prim_func
     def main(A: T.Tensor((60, 96), "float16"), B: T.Tensor((96, 72), "float16"), C: T.Tensor((60, 72), dtype)):
         with T.Kernel(2, 3, threads=128) as (x, k):
@@ -289,12 +290,13 @@ def test_an_accumulator_is_added_through_shared_memory(launch, dtype):
             product = T.alloc_fragment((64, 64), "float32")
             T.copy(A[0, k * 32], a)
             T.copy(B[k * 32, x * 64], b)
-            T.gemm(a, b, product, clear_accum=True)
-            T.atomic_add(C[0, x * 64], product)
+            for _ in T.serial(trips) if trips > 1 else [0]:
+                T.gemm(a, b, product, clear_accum=True)
+                T.atomic_add(C[0, x * 64], product, use_tma=asked)
 
     a, b, c = numbers((60, 96), "float16") % 3, numbers((96, 72), "float16") % 4, np.ones((60, 72), dtype)
-    launch(main, a, b, c, load=TENSOR, reduction=TENSOR)
-    np.testing.assert_array_equal(c, a.astype(np.float32) @ b + 1)
+    launch(main, a, b, c, load=TENSOR, reduction=way)
+    np.testing.assert_array_equal(c, a.astype(np.float32) @ b * trips + 1)
 
 
 def test_a_block_that_acquires_a_flag_sees_the_store_before_its_release(launch):

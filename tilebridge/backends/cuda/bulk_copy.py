@@ -225,8 +225,9 @@ class Tma(BulkEngine):
     def _tensor_plan(self, copy: Copy, context: Context, combine: AtomicOp | None) -> TensorPlan | str:
         region, tile = _sides(copy)
         tensor, last = region.buffer, len(region.extents) - 1
-        if combine is AtomicOp.ADD and tensor.dtype in (float64, int64):
-            return f"a tensor copy cannot add {tensor.dtype}"
+        # The PTX ISA allows some reductions of int64 here, but an H100 faults on a kernel that has those.
+        if combine and tensor.dtype in (float64, int64):
+            return f"a tensor copy cannot {combine.value} {tensor.dtype}"
         trivial = [
             static(n) == 1 and static(at) == 0 and e == 1
             for n, at, e in zip(tensor.shape, region.origin, region.extents, strict=True)

@@ -33,16 +33,16 @@ _BULK_WRITES = Queue("bulk writes", bypasses=True)
 _WORDS = ("int32", "uint32", "int64", "uint64")
 _ORDERED = ("float16", "bfloat16", *_WORDS)
 _REDUCTIONS = {
-    AtomicOp.ADD: ("float16", "bfloat16", "float32", "int32", "uint32", "uint64"),
+    AtomicOp.ADD: (*_ORDERED, "float32", "float64"),
     AtomicOp.MIN: _ORDERED,
     AtomicOp.MAX: _ORDERED,
     AtomicOp.AND: _WORDS,
     AtomicOp.OR: _WORDS,
     AtomicOp.XOR: _WORDS,
 }
-"""PTX ISA, "cp.reduce.async.bulk.tensor"."""
-_LINEAR_REDUCTIONS = {**_REDUCTIONS, AtomicOp.ADD: (*_ORDERED, "float32", "float64")}
 """PTX ISA, "cp.reduce.async.bulk"."""
+_NOT_IN_TENSORS = ("float64", "int64")
+"""The ISA's "cp.reduce.async.bulk.tensor" lacks only their sums, but an H100 faults on further reductions of int64."""
 
 
 def _async_copy(threads: Threads, copy: AsyncCopy, dest: Location, source: Location, valid: Array) -> None:
@@ -87,7 +87,7 @@ def _deliver(threads: Threads, reduce: AtomicOp | None, dest: Pieces, data: Arra
 def _bulk_store(threads: Threads, store: BulkStore, tile: Location, tensor: Location) -> None:
     dtype = tensor.buffer.dtype
     if store.reduce is not None:
-        legal = dtype.name in _LINEAR_REDUCTIONS.get(store.reduce, ())
+        legal = dtype.name in _REDUCTIONS.get(store.reduce, ())
         require(threads, legal, f"a bulk copy cannot {store.reduce.value} {dtype}")
     for _, source, dest in _runs(threads, tile, tensor, store.size, dtype.bytes if store.reduce else CHUNK):
         _deliver(threads, store.reduce, dest, threads.read(source, _BULK_READS))
@@ -168,7 +168,7 @@ def _tensor_store(threads: Threads, store: TensorStore, tile: Location, tensor: 
         require(threads, start >= 0, "a stored box must not start at a negative coordinate")
     dtype = tensor.buffer.dtype
     if store.reduce is not None:
-        legal = dtype.name in _REDUCTIONS.get(store.reduce, ())
+        legal = dtype.name in _REDUCTIONS.get(store.reduce, ()) and dtype.name not in _NOT_IN_TENSORS
         require(threads, legal, f"a tensor copy cannot {store.reduce.value} {dtype}")
     # Seen on an H100: a row that ends within 16 bytes is written to the end of those.
     per_chunk = CHUNK // dtype.bytes

@@ -39,6 +39,7 @@ from tilebridge.core.passes.context import Context
 
 _THREADS_THAT_FILL_A_DEVICE = 1 << 18
 _THREADS_THAT_FILL_A_UNIT = 2048
+_FEW_BLOCKS = 1024
 _WIDENED_POINTS_PER_THREAD = 16
 
 
@@ -54,7 +55,9 @@ def merged_blocks(kernel: Kernel, context: Context, tables: Iterable[Buffer] = (
     taken = shared_bytes([*walk.buffers(kernel.body), *tables]) + target.reserved_shared_bytes
     fitting = (target.shared_bytes_per_unit or target.shared_bytes) // max(taken, 1) * kernel.threads
     threads = _THREADS_THAT_FILL_A_DEVICE * min(fitting, _THREADS_THAT_FILL_A_UNIT) // _THREADS_THAT_FILL_A_UNIT
-    return min(total, max(threads // kernel.threads, 1)) if _can_merge(kernel, context) else total
+    # Flushes of one cell queue up behind each other, so blocks too small to fill it with few leave it half empty.
+    blocks = min(threads // kernel.threads, max(_FEW_BLOCKS, _THREADS_THAT_FILL_A_DEVICE // 2 // kernel.threads))
+    return min(total, max(blocks, 1)) if _can_merge(kernel, context) else total
 
 
 def _coordinates(number: Expr, kernel: Kernel) -> dict[Var, Expr]:
