@@ -6,7 +6,24 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 
 from tilebridge.core.errors import Span
-from tilebridge.core.ir import FALSE, TRUE, ZERO, Body, Copy, Expr, For, If, Parallel, Stmt, Store, Var, cast, const
+from tilebridge.core.ir import (
+    FALSE,
+    TRUE,
+    ZERO,
+    Body,
+    Copy,
+    Expr,
+    For,
+    If,
+    Let,
+    Parallel,
+    Stmt,
+    Store,
+    Var,
+    cast,
+    const,
+    walk,
+)
 
 
 def counter(name: str, extent: int) -> Expr:
@@ -62,3 +79,19 @@ def copy_loop(copy: Copy) -> Parallel:
         return (Store(dest.buffer, dest.element(position), value, span=copy.span),)
 
     return parallel(dest.shape, assign, copy.span)
+
+
+def sliced(body: Body, wanted: Callable[[Stmt], Iterable[Stmt] | None]) -> Body:
+    """Just the wanted statements, with the loops, branches and bindings that lead to them."""
+    kept: list[Stmt] = []
+    used: set[Var] = set()
+    for stmt in reversed(body):
+        found = wanted(stmt)
+        if found is None and isinstance(stmt, For | If):
+            inner = walk.with_bodies(stmt, lambda nested: sliced(nested, wanted))
+            found = [inner] if any(walk.bodies(inner)) else []
+        elif found is None:
+            found = [stmt] if isinstance(stmt, Let) and stmt.var in used else []
+        kept[:0] = found
+        used |= walk.used(found)
+    return tuple(kept)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from tilebridge.core.ir import Body, Buffer, DType, Gemm, Stmt
+from tilebridge.core.ir.scheduled import PlannedGemm
 from tilebridge.core.layout import Layout, SharedLayout
 
 if TYPE_CHECKING:
@@ -54,3 +55,7 @@ class MatrixUnit(abc.ABC):
     @abc.abstractmethod
     def plan(self, gemm: Gemm, threads: int, by_rows: bool) -> GemmPlan | str:
         """A plan, or the reason why there is none. `by_rows` asks that rows of C stay within a wave if they can."""
+
+
+def is_background_gemm(stmt: Stmt) -> bool:
+    return isinstance(stmt, PlannedGemm) and stmt.plan.queue is not None

@@ -23,7 +23,6 @@ from tilebridge.core.ir import (
     Expr,
     For,
     Gemm,
-    If,
     Kernel,
     Let,
     Load,
@@ -37,15 +36,16 @@ from tilebridge.core.ir import (
     walk,
 )
 from tilebridge.core.ir.dtypes import uint64
-from tilebridge.core.ir.scheduled import Background, BulkCopy, Ring, RingOp, Turn, extended
+from tilebridge.core.ir.scheduled import Background, BulkCopy, PlannedGemm, Ring, RingOp, Turn, extended
+from tilebridge.core.matrix_units import is_background_gemm
 from tilebridge.core.passes.context import Context
-from tilebridge.core.passes.overlap_gemms import is_background_gemm
 from tilebridge.core.passes.streams import Stream, find_streams
 
 _FEWEST_STAGES = 2
 """A pipeline gets at least these, memory permitting: with one, nothing runs ahead."""
 _MOST_STAGES = 8
 """Unless the user asks for more."""
+_LATENCY_CLOCKS = 2048
 _STAGING_BYTES = 32 << 10
 _SLACK_BYTES = 1 << 10
 """For signals and reductions."""
@@ -82,10 +82,18 @@ def _spare_stages(kernel: Kernel, streams: list[Stream], context: Context) -> in
     resident = occupancy.resident_blocks(used, occupancy.registers_needed(kernel.body, context), context)
     blocks = math.prod(extent.high for extent in kernel.grid)
     resident = min(resident, max(-(-blocks // context.target.usual_units), 1))
-    stages_stores = shared <= {stream.copy.dest.buffer for stream in streams}
-    room = occupancy.shared_share(resident, context) - used - (_STAGING_BYTES if stages_stores else 0) - _SLACK_BYTES
-    trips = max(stream.loop.extent.high for stream in streams if stream.loop)
-    return max(min(room // stage, min(_MOST_STAGES, trips) - max(slots.values())), 0)
+    has_own_staging = any(
+        isinstance(stmt, Copy) and stmt.source.buffer in shared for stmt in walk.statements(kernel.body)
+    )
+    room = occupancy.shared_share(resident, context) - used - _SLACK_BYTES - (0 if has_own_staging else _STAGING_BYTES)
+    pipelines = [stream.loop for stream in streams if stream.loop]
+    return max(min(room // stage, max(map(_useful_stages, pipelines)) - max(slots.values())), 0)
+
+
+def _useful_stages(loop: For) -> int:
+    """Enough to cover the latency of a load."""
+    clocks = sum(stmt.plan.clocks for stmt in walk.statements(loop.body) if isinstance(stmt, PlannedGemm))
+    return min(_FEWEST_STAGES + _LATENCY_CLOCKS // max(clocks, 1), _MOST_STAGES, loop.extent.high)
 
 
 def _bulk_plans(kernel: Kernel, streams: list[Stream], context: Context) -> dict[Copy, BulkPlan]:
@@ -182,22 +190,6 @@ class _Rings:
         return op, _Slots({buffer: self.slotted[buffer] for buffer in buffers}, slot)
 
 
-def _needed(body: Body, wanted: Callable[[Stmt], Iterable[Stmt] | None]) -> Body:
-    """Just the wanted statements, with the loops, branches and bindings that lead to them."""
-    kept: list[Stmt] = []
-    used: set[Var] = set()
-    for stmt in reversed(body):
-        found = wanted(stmt)
-        if found is None and isinstance(stmt, For | If):
-            inner = walk.with_bodies(stmt, lambda nested: _needed(nested, wanted))
-            found = [inner] if any(walk.bodies(inner)) else []
-        elif found is None:
-            found = [stmt] if isinstance(stmt, Let) and stmt.var in used else []
-        kept[:0] = found
-        used |= walk.used(found)
-    return tuple(kept)
-
-
 def _two_roles(kernel: Kernel, streams: list[Stream], plans: dict[Copy, BulkPlan], context: Context) -> Kernel:
     fillings = collections.Counter(stream.copy.dest.buffer for stream in streams)
 
@@ -233,7 +225,7 @@ def _two_roles(kernel: Kernel, streams: list[Stream], plans: dict[Copy, BulkPlan
     taken = {stmt.name for stmt in walk.statements(kernel.body) if isinstance(stmt, Barrier)}
     context.workers_barrier = Barrier(max(set(range(1, context.target.named_barriers)) - taken), threads)
     context.note(kernel.span, f"roles: one producer thread loads for {threads} consumer threads")
-    producer = ThreadGroup(threads, 1, _needed(kernel.body, loads.get))
+    producer = ThreadGroup(threads, 1, loops.sliced(kernel.body, loads.get))
     return dataclasses.replace(kernel, body=(ThreadGroup(0, threads, tuple(consume(kernel.body))), producer))
 
 
@@ -272,7 +264,7 @@ def _prefetching(loop: For, group: list[Stream], context: Context) -> Body:
 
         # Under its guard the iteration is one of the loop's own, so the loop's variable may stand for it.
         ahead = Var.like(loop.var.name, loop.var)
-        loads = walk.Substitution({loop.var: ahead}).body(_needed(loop.body, started))
+        loads = walk.Substitution({loop.var: ahead}).body(loops.sliced(loop.body, started))
         body = (Let(ahead, iteration, span=span), acquire, *loads)
         return (*loops.guarded(iteration < extent, body, span), rings.turn(Turn.COMMIT, group)[0])
 
@@ -288,3 +280,6 @@ def _prefetching(loop: For, group: list[Stream], context: Context) -> Body:
     context.note(span, f"pipelined: each thread loads {ring.depth - 1} iterations ahead")
     prologue = For(early, const(ring.depth - 1), load(early, is_vacant=False), span=span)
     return (*before, prologue, dataclasses.replace(loop, extent=extent, body=steady))
+
+
+_needed = loops.sliced

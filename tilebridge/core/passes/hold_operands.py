@@ -10,9 +10,9 @@ import dataclasses
 
 from tilebridge.core import loops, occupancy
 from tilebridge.core.ir import Body, Buffer, Copy, For, Kernel, Space, Stmt, walk
-from tilebridge.core.ir.scheduled import BlockLoop, PlannedGemm
+from tilebridge.core.ir.scheduled import BlockLoop, PlannedGemm, RingOp, Turn
+from tilebridge.core.matrix_units import is_background_gemm
 from tilebridge.core.passes.context import Context
-from tilebridge.core.passes.overlap_gemms import is_background_gemm
 
 _FEWEST_TRIPS = 4
 
@@ -44,4 +44,17 @@ def hold_operands(kernel: Kernel, context: Context) -> Kernel:
                 context.note(gemm.span, f"{a.buffer.name} stays in registers throughout the loop")
         return (*loads, dataclasses.replace(loop, body=tuple(body))) if loads else None
 
-    return dataclasses.replace(kernel, body=walk.transform(kernel.body, change))
+    body = walk.transform(kernel.body, change)
+    return kernel if body == kernel.body else dataclasses.replace(kernel, body=_releasing_early(body, context))
+
+
+def _releasing_early(body: Body, context: Context) -> Body:
+    """Frees each slot just after its last use, so that a persistent block's next tile can arrive during the loop."""
+    code: list[Stmt] = []
+    for stmt in body:
+        place = len(code)
+        if isinstance(stmt, RingOp) and stmt.turn is Turn.RELEASE:
+            while place and not context.effects(code[place - 1]).conflicts(context.effects(stmt)):
+                place -= 1
+        code.insert(place, walk.with_bodies(stmt, lambda inner: _releasing_early(inner, context)))
+    return tuple(code)

@@ -33,10 +33,10 @@ from tilebridge.core.ir import (
     walk,
 )
 from tilebridge.core.ir.scheduled import BlockLoop, PlannedGemm, RingOp, Spread, Turn
+from tilebridge.core.matrix_units import is_background_gemm
 from tilebridge.core.passes.context import Context
 from tilebridge.core.passes.divergence import exits
 from tilebridge.core.passes.infer_layouts import overwrites
-from tilebridge.core.passes.overlap_gemms import is_background_gemm
 
 _WORTHWHILE = 0.95
 _LONGEST_BODY = 96

@@ -11,10 +11,12 @@ effects do not conflict, so no value needs a second copy.
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 
 from tilebridge.core import loops, occupancy
 from tilebridge.core.ir import ZERO, Atomic, Barrier, Body, Expr, For, Kernel, Let, Print, Stmt, Var, WaveBarrier, walk
-from tilebridge.core.ir.scheduled import BlockLoop, PlannedGemm, RingOp
+from tilebridge.core.ir.scheduled import BlockLoop, BulkCopy, PlannedGemm, Ring, RingOp, Turn
+from tilebridge.core.matrix_units import is_background_gemm
 from tilebridge.core.passes.context import Context
 from tilebridge.core.passes.divergence import exits
 
@@ -22,6 +24,7 @@ from tilebridge.core.passes.divergence import exits
 def overlap_gemms(kernel: Kernel, context: Context) -> Kernel:
     if context.workers_barrier is None:
         return kernel
+    late_rings: dict[Var, set[Ring]] = {}
 
     def change(loop: Stmt) -> Body | None:
         if (
@@ -37,16 +40,19 @@ def overlap_gemms(kernel: Kernel, context: Context) -> Kernel:
         crowded = needed > occupancy.share_registers(1, needed, context).worker
         obstacle = stages.obstacle() or ("the accumulators would not fit in registers" if crowded else None)
         context.note(loop.span, f"GEMMs not overlapped: {obstacle}" if obstacle else _OVERLAPPED)
-        return None if obstacle else stages.staggered()
+        if obstacle:
+            return None
+        late_rings[loop.var] = {s.ring for s in stages.late if isinstance(s, RingOp) and s.turn is Turn.WAIT}
+        return stages.staggered()
 
-    return dataclasses.replace(kernel, body=walk.transform(kernel.body, change))
+    def follow(loop: Stmt) -> Body | None:
+        return _loading_late(loop, late_rings[loop.var]) if isinstance(loop, For) and late_rings.get(loop.var) else None
+
+    workers = walk.transform(kernel.body[:-1], change)
+    return dataclasses.replace(kernel, body=(*workers, *walk.transform(kernel.body[-1:], follow)))
 
 
 _OVERLAPPED = "overlapped: the last GEMM runs an iteration late, under the arithmetic on the first one's result"
-
-
-def is_background_gemm(stmt: Stmt) -> bool:
-    return isinstance(stmt, PlannedGemm) and stmt.plan.queue is not None
 
 
 class _Stages:
@@ -95,13 +101,31 @@ class _Stages:
         return sooner + later
 
     def staggered(self) -> Body:
-        loop, span = self.loop, self.loop.span
+        return _staggered(self.loop, self.early, self.head, self.late, self._sunk())
 
-        def at(iteration: Expr, body: list[Stmt]) -> Body:
-            return walk.Substitution({loop.var: iteration}).body(body)
 
-        step, final = Var.below(loop.var.name, loop.extent - 1), Var.like(loop.var.name, loop.var)
-        steady = (*at(step + 1, self.head), *at(step, self.late), *at(step + 1, self._sunk()))
-        middle = dataclasses.replace(loop, var=step, extent=loop.extent - 1, body=steady)
-        body = (*at(ZERO, self.early), middle, Let(final, loop.extent - 1, span=span), *at(final, self.late))
-        return loops.guarded(loop.extent > 0, body, span)
+def _staggered(
+    loop: For, early: Sequence[Stmt], head: Sequence[Stmt], late: Sequence[Stmt], rest: Sequence[Stmt]
+) -> Body:
+    """Runs `late` one iteration behind `early`, between the two parts of that: `head` and `rest`."""
+
+    def at(iteration: Expr, body: Sequence[Stmt]) -> Body:
+        return walk.Substitution({loop.var: iteration}).body(body)
+
+    step, final = Var.below(loop.var.name, loop.extent - 1), Var.like(loop.var.name, loop.var)
+    steady = (*at(step + 1, head), *at(step, late), *at(step + 1, rest))
+    middle = dataclasses.replace(loop, var=step, extent=loop.extent - 1, body=steady)
+    body = (*at(ZERO, early), middle, Let(final, loop.extent - 1, span=loop.span), *at(final, late))
+    return loops.guarded(loop.extent > 0, body, loop.span)
+
+
+def _loading_late(loop: For, late: set[Ring]) -> Body:
+    """The producer's loop in the same order. Otherwise its wait for a late slot would hold up the early loads."""
+
+    def part(is_late: bool) -> Body:
+        def wanted(stmt: Stmt) -> list[Stmt] | None:
+            return [stmt] * ((stmt.ring in late) == is_late) if isinstance(stmt, RingOp | BulkCopy) else None
+
+        return loops.sliced(loop.body, wanted)
+
+    return _staggered(loop, part(False), part(False), part(True), ())
