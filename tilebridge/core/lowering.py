@@ -171,6 +171,7 @@ def _launchable(kernel: Kernel, context: Context) -> ThreadKernel:
     tensors = [buffer for buffer in buffers if buffer.space is Space.GLOBAL]
     bound = {kernel.thread, context.wave, *kernel.blocks, *(var for stmt in everything for var in walk.bound(stmt))}
     scalars = sorted(walk.used(kernel.body) - bound, key=lambda var: var.order)
+    named: list[Buffer | Var] = [*tensors, *scalars, *(descriptor.buffer for descriptor in descriptors)]
 
     def origin(item: Buffer | Var) -> Buffer | Var:
         return origin(context.origins[item]) if item in context.origins else item
@@ -178,7 +179,7 @@ def _launchable(kernel: Kernel, context: Context) -> ThreadKernel:
     return ThreadKernel(
         name=kernel.name,
         arguments=(*tensors, *scalars, *descriptors),
-        origins={item: origin(item) for item in (*tensors, *scalars, *(d.buffer for d in descriptors))},
+        origins={item: origin(item) for item in named},
         written=frozenset(a.buffer.storage for a in accesses(kernel.body) if a.mode is not Mode.READ) & set(tensors),
         grid=tuple(map(context.at_launch, kernel.grid)),
         units=context.units,

@@ -94,7 +94,7 @@ class _Planner:
         return (*self.before, extended(self.gemm, PlannedGemm, plan=plan), *self.after)
 
     def _plan(self, by_rows: bool) -> tuple[GemmPlan, list[str]]:
-        refusals = []
+        refusals: list[str] = []
         for unit in self.context.machine.matrix_units:
             plan = unit.plan(self.gemm, self.context.threads, by_rows)
             if not isinstance(plan, str):

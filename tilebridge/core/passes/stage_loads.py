@@ -21,9 +21,10 @@ def stage_loads(kernel: Kernel, context: Context) -> Kernel:
     written = context.effects(*kernel.body).writes
     copies: dict[tuple[Stmt, Load], Copy] = {}
     for pipeline in walk.statements(kernel.body):
-        for loop in pipeline.body if isinstance(pipeline, For) and pipeline.stages is not None else ():
+        body = pipeline.body if isinstance(pipeline, For) and pipeline.stages is not None else ()
+        for loop in (stmt for stmt in body if isinstance(stmt, Parallel)):
             values = [value for stmt in walk.statements([loop]) for value in walk.expressions(stmt)]
-            for load in walk.loads(values) if isinstance(loop, Parallel) else ():
+            for load in walk.loads(values):
                 constant = load.buffer.space is Space.GLOBAL and context.storage(load.buffer) not in written
                 if constant and (copy := _box_copy(load, loop, context)) is not None:
                     copies[loop, load] = copy
