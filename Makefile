@@ -21,9 +21,8 @@ lint: .venv/.test
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-# Without a GPU the demo runs on the simulator, which needs no extra.
 .venv/.demo: pyproject.toml setup.py | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.$(if $(shell command -v nvidia-smi),[cuda])'
+	$(BIN)/python -m pip install --quiet --editable '.[cpu,cuda,hip,triton]'
 	touch $@
 
 .venv/.test: pyproject.toml setup.py | $(BIN)/python
