@@ -280,9 +280,9 @@ def test_a_tile_is_refilled_only_when_its_reduction_has_read_it(launch):
     assert (cells == 20).all()
 
 
-@pytest.mark.parametrize(("trips", "asked", "way"), [(1, False, TENSOR), (2, False, PLAIN), (2, True, TENSOR)])
+@pytest.mark.parametrize("trips", [1, 2])
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_an_accumulator_is_added_through_shared_memory(launch, dtype, trips, asked, way):
+def test_an_accumulator_is_added_through_shared_memory(launch, dtype, trips):
     @T.prim_func
     def main(A: T.Tensor((60, 96), "float16"), B: T.Tensor((96, 72), "float16"), C: T.Tensor((60, 72), dtype)):
         with T.Kernel(2, 3, threads=128) as (x, k):
@@ -292,10 +292,10 @@ def test_an_accumulator_is_added_through_shared_memory(launch, dtype, trips, ask
             T.copy(B[k * 32, x * 64], b)
             for _ in T.serial(trips) if trips > 1 else [0]:
                 T.gemm(a, b, product, clear_accum=True)
-                T.atomic_add(C[0, x * 64], product, use_tma=asked)
+                T.atomic_add(C[0, x * 64], product)
 
     a, b, c = numbers((60, 96), "float16") % 3, numbers((96, 72), "float16") % 4, np.ones((60, 72), dtype)
-    launch(main, a, b, c, load=TENSOR, reduction=way)
+    launch(main, a, b, c, load=TENSOR, reduction=TENSOR)
     np.testing.assert_array_equal(c, a.astype(np.float32) @ b * trips + 1)
 
 

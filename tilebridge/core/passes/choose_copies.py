@@ -128,9 +128,7 @@ class _Stores:
         for atomic in walk.statements(loop.body):
             if isinstance(atomic, Atomic) and atomic.buffer.space is Space.GLOBAL:
                 copy = as_copy(atomic, loop, self.context)
-                # In a loop, the barriers around the staging cost more than the engine saves.
-                stages = isinstance(copy, Copy) and self._is_product(copy) and (atomic.bulk or not around)
-                if isinstance(copy, Copy) and (copy.source.buffer.space is Space.SHARED or stages):
+                if isinstance(copy, Copy) and (copy.source.buffer.space is Space.SHARED or self._is_product(copy)):
                     return self._send(copy, around, atomic.op)
                 if atomic.bulk:
                     reason = copy if isinstance(copy, str) else "its values are not a tile in shared memory"
