@@ -1,4 +1,4 @@
-"""Checks many random programs: `python -m tests.fuzz --help`. A number decides a program's text, options and schedule."""
+"""Checks many random programs: `python -m tests.fuzz --help`. A number decides all about a program."""
 
 import argparse
 import collections
@@ -84,7 +84,8 @@ def report(outcomes, seconds):
         print(f"{target}, {count} programs:", ", ".join(f"{kind} {n / count:.0%}" for kind, n in mix.most_common()))
     for fault, cases in faults.items():
         print(f"{fault}: programs {' '.join(str(case.number) for case in cases[:20])}")
-        print(f"    {cases[0].target}: {cases[0].details.partition(chr(10))[0][:200]}")
+        for case in cases[:5]:
+            print(f"    {case.number} on {case.target}: {case.details.partition(chr(10))[0][:200]}")
     numbers = {outcome.number for outcome in outcomes}
     if unfinished := sorted(set(range(min(numbers, default=0), max(numbers, default=0))) - numbers):
         print(f"still running at the time limit: {' '.join(map(str, unfinished))}")

@@ -8,6 +8,7 @@ import pytest
 import tilebridge
 from tests.core import scaling
 from tests.fuzz import harness, reference
+from tilebridge.core.ir import Barrier, walk
 
 CASES = {
     "48 of 64 threads mirror shared cells": """threads=64
@@ -146,6 +147,18 @@ CASES = {
             Y[1, t] = S[63 - t]
         Y[0, t] = S[t % 32]
     """,
+    "barriers follow a loop on compare-and-swap that some lanes run": """threads=96 blocks=2
+        F = T.alloc_fragment((31, 7), "float64")
+        G = T.alloc_fragment((64, 17), "float32")
+        S = T.alloc_shared((64, 17), "float32")
+        T.copy(X[0, 0], F)
+        T.copy(X[0, 8], G)
+        for i, j in T.Parallel(64, 17):
+            S[i, j] = T.atomic_min(Y[b * 64 + i, j - 8], G[i, j], return_prev=True)
+        T.copy(S, Y[b * 64, 32])
+        T.cumsum(F)
+        T.copy(F, Y[b * 64, 64])
+    """,
     "vectorized loops": """
         L = T.alloc_local((4,), "float32")
         total = T.alloc_var("float32", 0)
@@ -237,3 +250,16 @@ def test_loops_and_branches_may_nest_as_deep_as_the_language_allows():
         lines += [" " * depth + "S[t] = S[127 - t] + 1", " " * depth + header]
     lines.append(" " * 80 + "Y[0, t] = S[t // 2]")
     harness.check(source("\n" + "\n".join(lines)), "sim:cuda:sm_90a")
+
+
+def test_a_loop_that_only_reads_what_came_before_holds_no_barrier():
+    body = """
+        S = T.alloc_shared((8, 128), "float32")
+        T.copy(X[0, 0], S)
+        for k in T.serial(8):
+            Y[k, t] = S[k, 127 - t]
+    """
+    variant = harness.check(source(body), "sim:cuda:sm_80").variant
+    (kernel,) = variant.compiler.lower(variant.target, variant.guards).kernels
+    barriers = [stmt for stmt in walk.statements(kernel.body) if isinstance(stmt, Barrier)]
+    assert len(barriers) == 1 and barriers[0] in kernel.body

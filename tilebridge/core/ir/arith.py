@@ -75,7 +75,7 @@ def address(buffer: Buffer, offset: Expr | int = 0) -> Expr:
 
 
 def _access(node: Load | Address, buffer: Buffer, args: tuple[Expr, ...], dtype: DType) -> Expr:
-    key = (type(node), buffer, args)
+    key = (isinstance(node, Load), buffer, args)
     if (known := lookup(key)) is not None:
         return known
     node.buffer = buffer
@@ -222,7 +222,7 @@ def ceildiv(a: Expr, b: Expr | int) -> Expr:
 
 
 def all_of(conditions: Iterable[Expr]) -> Expr:
-    return functools.reduce(Expr.__and__, dict.fromkeys(conditions), TRUE)
+    return functools.reduce(Expr.__and__, dict.fromkeys([TRUE, *conditions]))
 
 
 def conjuncts(condition: Expr) -> list[Expr]:

@@ -56,7 +56,8 @@ class DType:
             return np.dtype(self.name)
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, self.name))
+        kind: type[np.generic] = getattr(ml_dtypes, self.name)
+        return np.dtype(kind)
 
     def wrap(self, value: int) -> int:
         """`value` reduced to this integer type, as two's complement does."""

@@ -119,7 +119,7 @@ def _leading_zeros(a: Array) -> Array:
 
 def _fused_multiply_add(a: Array, b: Array, c: Array) -> Array:
     wide = np.longdouble if a.dtype == np.float64 else np.float64
-    return a.astype(wide) * b + c  # type: ignore[no-any-return]
+    return a.astype(wide) * b + c
 
 
 _MEANINGS: dict[Op, Callable[..., Any]] = {
@@ -182,7 +182,7 @@ def compute(op: Op, operands: Sequence[Array], source: DType, result: DType) -> 
     if op is Op.BITCAST:
         return operands[0].view(result.numpy)
     if op is Op.SELECT:
-        return np.where(*operands)  # type: ignore[return-value]
+        return np.where(*operands)
     meaning = _MEANINGS.get(op) or getattr(np, op.value)
     if source.is_float and source.bits < 32:
         wide = np.asarray(meaning(*(operand.astype(np.float32) for operand in operands)))

@@ -200,7 +200,7 @@ class _Placer:
         elif isinstance(stmt, If):
             placed, state = self._branch(stmt, state | self._touches(If(stmt.condition, ()), agent), agent)
         elif isinstance(stmt, For | While) and uniform:
-            placed, state = self._loop(stmt, state | new, agent)
+            placed, state = self._behind_one(stmt, state | new, agent) or self._loop(stmt, state | new, agent)
         else:
             placed, state = (stmt,), self._unordered(stmt, state, new, agent)
         return (*before, *placed), state
@@ -247,6 +247,18 @@ class _Placer:
         engine = self.context.bulk_engine
         refills_written = op.turn is Turn.RELEASE and not self.modified.isdisjoint(op.ring.buffers)
         return (*(engine.fence if engine and refills_written else ()), op), state
+
+    def _behind_one(self, loop: For | While, state: _State, agent: Agent) -> tuple[Body, _State] | None:
+        """A loop that must wait only for what came before it gets one barrier in front, and none in each iteration."""
+        waits = (Barrier, RingOp, Await, Background, While)
+        if not state.touches or any(isinstance(stmt, waits) for stmt in walk.statements([loop])):
+            return None
+        if not self._meets(state, self._touches(loop, agent)):
+            return None
+        placed, after = self._loop(loop, _State(), agent)
+        if any(isinstance(stmt, Barrier) for stmt in walk.statements(placed)):
+            return None
+        return (self._barrier(state, loop), *placed), after
 
     def _loop(self, loop: For | While, state: _State, agent: Agent) -> tuple[Body, _State]:
         """A second round, over the first one's barriers, starts from what an earlier iteration may have left."""
