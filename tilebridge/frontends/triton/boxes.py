@@ -14,7 +14,7 @@ import operator
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from tilebridge.core.ir import INDEX, ONE, ZERO, Assert, Expr, Op, Region, Sum, conjuncts, const, is_op, maximum
+from tilebridge.core.ir import INDEX, ONE, ZERO, Assert, Expr, Op, Region, Sum, Var, conjuncts, const, is_op, maximum
 from tilebridge.core.ir.linear import coefficient, combine, terms_of
 from tilebridge.frontends.triton.builder import Builder
 from tilebridge.frontends.triton.values import Value
@@ -86,6 +86,8 @@ class _Recovery:
         if self.rest.reads_memory or not self.rest.free.isdisjoint(self.axes):
             raise _NoBoxError("the addresses are not evenly spaced")
         self.origins: dict[Expr, Expr] = {}
+        self.planes: dict[Expr, Expr] = {}
+        """The origin of each axis that the mask tests, and along which the tile does not extend."""
         self.ends: dict[Expr, Expr] = {}
         """For each axis with an upper bound: how many indices from 0 lie within it."""
 
@@ -117,18 +119,37 @@ class _Recovery:
         gap = test.args[0] - test.args[1]
         axes = [axis for axis in self.axes if axis in gap.free]
         if not axes:
-            # The index has dropped out of a test that whole tiles pass or fail.
-            free = [
-                axis for axis in self.axes if axis not in self.ends and (test.args[0] + axis < test.args[1]) is test
-            ]
-            origin = self._moving_part(gap)
-            axes = sorted(free, key=lambda axis: len(_expanded(self.rest - origin * self.strides[axis])))[:1]
-            gap = sum(axes, gap)
+            return None if self.assumptions.within(test, 1, 1) else self._read_uniform(test, gap)
         slope = coefficient(gap, axes[0]) if len(axes) == 1 else None
         if slope == 1 and axes[0] not in self.ends:
             self.ends[axes[0]] = axes[0] - gap
         elif slope == -1 and axes[0] not in self.origins:
             self.origins[axes[0]] = -gap - axes[0] - 1
+        else:
+            raise _NoBoxError("the mask is not one bound for each axis")
+        return None
+
+    def _read_uniform(self, test: Expr, gap: Expr) -> None:
+        """A test that the whole tile passes or fails: an index has dropped out of it, or it bounds another axis."""
+        origin = self._moving_part(gap)
+        for axis in self.axes:
+            fits = axis not in self.ends and (test.args[0] + axis < test.args[1]) is test
+            if fits and len(_expanded(self.rest - origin * self.strides[axis])) < len(_expanded(self.rest)):
+                self.ends[axis] = -gap
+                return
+        is_known = self.assumptions.is_known_at_launch
+        if tested := [(axis, at) for axis, at in self.planes.items() if test is (at >= 0) or is_known(at - gap)]:
+            axis, start = tested[0]
+        else:
+            start = origin if terms_of(origin)[0] and min(terms_of(origin)[0].values()) > 0 else -gap - 1
+            axis, stride = Var.below("plane", 1), _quotient(self.rest, start)
+            if stride is ZERO or not self.assumptions.is_known_at_launch(stride):
+                raise _NoBoxError("the mask is not one bound for each axis")
+            self.planes[axis], self.strides[axis] = start, stride
+        if test is (start >= 0):
+            self.origins[axis] = start
+        elif axis not in self.ends:
+            self.ends[axis] = -gap
         else:
             raise _NoBoxError("the mask is not one bound for each axis")
 
@@ -170,7 +191,8 @@ class _Recovery:
     def box(self) -> Box:
         assert self.pointer.pointee
         root, dtype = self.pointer.pointee.root, self.pointer.pointee.dtype
-        order = sorted(self.axes, key=lambda axis: self.strides[axis] is ONE)
+        moving = sorted(self.axes, key=lambda axis: self.strides[axis] is ONE)
+        order = [*self.planes, *moving]
         if root is None or self.strides[order[-1]] is not ONE:
             raise _NoBoxError("no axis is contiguous" if root else "the address comes from data")
         strides = [self._narrowed(self.strides[axis], _LARGEST_STRIDE, "a stride") for axis in order]
@@ -181,7 +203,7 @@ class _Recovery:
             unit = _UNIT_BYTES // dtype.bytes
             sides.insert(0, (self._offset(unit), const(_LONGEST), const(unit), 1))
         origin, shape, steps, extents = zip(*sides, strict=True)
-        return Box(Region(self.builder.parameters.view(root, dtype, shape, steps), origin, extents), tuple(order))
+        return Box(Region(self.builder.parameters.view(root, dtype, shape, steps), origin, extents), tuple(moving))
 
 
 def recover(builder: Builder, pointer: Value, mask: Expr, explain: bool) -> Box | None:

@@ -21,7 +21,14 @@ from tilebridge.core.ir.program import LARGEST_SIZE
 from tilebridge.core.target import Target
 from tilebridge.frontends.triton import mlir, ttir
 from tilebridge.frontends.triton.arguments import Allocation, Layout, follow
-from tilebridge.frontends.triton.parameters import MEMORY_START, grid_limits, integer_facts, is_size
+from tilebridge.frontends.triton.parameters import (
+    MEMORY_START,
+    Parameters,
+    grid_limits,
+    integer_facts,
+    is_size,
+    offset_facts,
+)
 from tilebridge.plugins.devices import HOST, Device, Launch, Place
 from tilebridge.runtime import arrays, destinations
 from tilebridge.runtime.destinations import Destination
@@ -54,6 +61,7 @@ class Choice:
         positions = imported.parameters.positions
         self._inputs = {var: positions[var] for var in imported.parameters.assumptions.inputs()}
         self._written = {positions[buffer] for buffer in imported.written if buffer in positions}
+        self._tensors = {at for holder, at in positions.items() if isinstance(holder, Buffer)}
         self._verdicts: dict[tuple[int, ...], bool] = {}
         self._kernels: dict[bool, JITKernel] = {}
         self._variants: dict[Hashable, tuple[JITKernel, Variant]] = {}
@@ -66,26 +74,27 @@ class Choice:
             return remember(self._verdicts, key, holds)
         return self._verdicts[key]
 
-    def _overlaps(self, allocations: Mapping[int, Allocation]) -> bool:
+    def clashes(self, allocations: Mapping[int, Allocation]) -> list[tuple[int, int]]:
+        """The pairs of tensors that may share memory, of which the kernel writes the first."""
         for at in self._written:
             own = allocations[at]
             if not own.writable:
                 name = next(each.name for each, place in self.imported.parameters.positions.items() if place == at)
                 raise ArgumentError(f"argument {name!r} is read-only, but the kernel writes to it", self.imported.span)
-        spans = [(at, each.start, each.end) for at, each in allocations.items()]
-        return self.imported.follows_addresses or any(
-            at != other and start < other_end and other_start < end
-            for at, start, end in spans
-            if at in self._written
-            for other, other_start, other_end in spans
-        )
+        spans = {at: (each.start, each.end) for at, each in allocations.items() if at in self._tensors}
+        return [
+            (at, other)
+            for at in self._written
+            for other, (start, end) in spans.items()
+            if at != other and spans[at][0] < end and start < spans[at][1]
+        ]
 
     def variant(
         self, numbers: Sequence[Any], allocations: Mapping[int, Allocation], where: Destination, device: Device | None
     ) -> tuple[JITKernel, Variant]:
         if where.interpreter and self.imported.needs_device:
             raise self.imported.needs_device
-        overlapping = self._overlaps(allocations)
+        overlapping = bool(self.clashes(allocations)) or self.imported.follows_addresses
         misaligned = tuple([at for at in allocations if numbers[at] % _ALIGNMENT])
         is_large = any(numbers[at + 1] > _SIZES[0].high for at in allocations)
         key = (overlapping, misaligned, is_large, where, device)
@@ -134,10 +143,13 @@ class Compiled:
                 self._modules[target] = text, mlir.parse(text, ttir.library_folder())
             return self._modules[target]
 
-    def _choose(self, arguments: Sequence[Any], numbers: Sequence[Any], target: Target) -> Choice:
+    def _choose(
+        self, arguments: Sequence[Any], numbers: Sequence[Any], aliases: Mapping[int, int], target: Target
+    ) -> Choice:
         pads = tuple([follow(arguments, path) == "nan" for path in self.layout.descriptors])
         facts = [integer_facts(numbers[at], leaf) for at, leaf in self._sized]
-        choices = self._choices.setdefault((target, pads, grid_limits(numbers[-3:]), *facts), [])
+        facts += [offset_facts(numbers[at + 2]) for at in aliases]
+        choices = self._choices.setdefault((target, pads, grid_limits(numbers[-3:]), *facts, *aliases.items()), [])
         for choice in choices:
             if choice.accepts(numbers):
                 return choice
@@ -145,10 +157,24 @@ class Compiled:
 
         with _lock:
             module = self.module_for(target)[1]
-            choice = Choice(Imported(module, self.layout.leaves, numbers, pads, self.options, target, self.span))
+            parameters = Parameters(self.layout.leaves, numbers, aliases, self.span)
+            choice = Choice(Imported(module, parameters, pads, self.options, target))
         choices.append(choice)
         self.name = choice.imported.name
         return choice
+
+    def _aliases(
+        self, clashes: Sequence[tuple[int, int]], allocations: Mapping[int, Allocation], numbers: list[Any]
+    ) -> dict[int, int]:
+        """Leads each clashing pointer to the lowest in its allocation, and puts the offset among its numbers."""
+        aliases = {}
+        involved = sorted({at for pair in clashes for at in pair}, key=lambda at: (numbers[at], at))
+        for at in involved:
+            first = next(other for other in involved if allocations[other][1:] == allocations[at][1:])
+            offset, remainder = divmod(numbers[at] - numbers[first], self._sizes[at].dtype.bytes)
+            if first != at and not remainder:
+                aliases[at], numbers[at + 2] = first, offset
+        return aliases
 
     def _where(self, allocations: Mapping[int, Allocation]) -> tuple[Destination, Device]:
         places = tuple([each.place if each.end > each.start else None for each in allocations.values()])
@@ -179,7 +205,10 @@ class Compiled:
             if needs_device:
                 raise
             where, device = destinations.resolve(self.target), None
-        choice = self.choice = self._choose(arguments, numbers, where.target)
+        choice = self._choose(arguments, numbers, {}, where.target)
+        if aliases := self._aliases(choice.clashes(allocations), allocations, numbers):
+            choice = self._choose(arguments, numbers, aliases, where.target)
+        self.choice = choice
         latest = self._latest = choice.variant(numbers, allocations, where, device)
         return numbers, choice, latest[1]
 

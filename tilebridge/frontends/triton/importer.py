@@ -7,14 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tilebridge.core.effects import Mode, accesses
-from tilebridge.core.errors import Span
 from tilebridge.core.ir import Body, Gemm, Kernel, Program, Var, static, walk
 from tilebridge.core.options import Options
 from tilebridge.core.target import Target
 from tilebridge.frontends.triton.builder import Builder
 from tilebridge.frontends.triton.control import run_block
 from tilebridge.frontends.triton.mlir import Block, Operation
-from tilebridge.frontends.triton.parameters import Leaf, Parameters
+from tilebridge.frontends.triton.parameters import Parameters
 from tilebridge.frontends.triton.pointers import descriptor
 from tilebridge.frontends.triton.tidy import tidy
 from tilebridge.frontends.triton.values import Item, Value
@@ -52,14 +51,12 @@ class Imported:
     def __init__(
         self,
         module: Operation,
-        leaves: Sequence[Leaf],
-        numbers: Sequence[Any],
+        parameters: Parameters,
         nan_padded: Sequence[bool],
         options: Mapping[str, Any],
         target: Target,
-        span: Span | None,
     ) -> None:
-        self.parameters = parameters = Parameters(leaves, numbers, span)
+        self.parameters, span = parameters, parameters.span
         builder = Builder(module, parameters, target.backend, options["num_stages"])
         builder.span = span
         function = next(op for op in builder.functions.values() if "public" in op.attributes["sym_visibility"])

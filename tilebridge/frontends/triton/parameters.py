@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -47,6 +48,10 @@ def integer_facts(value: int, leaf: Leaf) -> Facts:
     return Facts(-(-low // divisor) * divisor, high // divisor * divisor, divisor)
 
 
+def offset_facts(offset: int) -> Facts:
+    return integer_facts(offset, Leaf("", INDEX)) if offset else Facts(0, 0)
+
+
 def grid_limits(grid: Sequence[int]) -> tuple[int, ...]:
     pairs = zip(grid, _GRID_LIMITS, strict=True)
     return tuple([limits[(extent > limits[0]) + (extent > limits[1])] for extent, limits in pairs])
@@ -63,7 +68,13 @@ class _Root:
 
 
 class Parameters:
-    def __init__(self, leaves: Sequence[Leaf], numbers: Sequence[Any], span: Span | None) -> None:
+    """`aliases` leads from the position of a pointer to that of a lower one into the same allocation. It becomes an
+    offset from that one, which its third number holds, so that the other tensors still count as separate.
+    """
+
+    def __init__(
+        self, leaves: Sequence[Leaf], numbers: Sequence[Any], aliases: Mapping[int, int], span: Span | None
+    ) -> None:
         self.span = span
         self.assumptions = Assumptions()
         self.positions: dict[Buffer | Var, int] = {}
@@ -73,11 +84,16 @@ class Parameters:
         self._numbers = numbers
         self._roots: dict[Buffer, _Root] = {}
         self._views: dict[tuple[object, ...], Buffer] = {}
-        self.values: list[Value] = []
-        at = 0
-        for leaf in leaves:
-            self.values.append(self._pointer(leaf, at) if leaf.is_pointer else self._scalar(leaf, at))
-            at += 3 if leaf.is_pointer else 1
+        *places, at = itertools.accumulate((3 if leaf.is_pointer else 1 for leaf in leaves), initial=0)
+        placed = dict(zip(places, leaves, strict=True))
+        own = {
+            place: self._pointer(leaf, place) if leaf.is_pointer else self._scalar(leaf, place)
+            for place, leaf in placed.items()
+            if place not in aliases
+        }
+        self.values = [
+            own.get(place) or self._alias(leaf, place, own[aliases[place]]) for place, leaf in placed.items()
+        ]
         self.grid: list[Expr] = []
         self.blocks: list[Var] = []
         for axis, limit in enumerate(grid_limits(numbers[at:])):
@@ -110,6 +126,11 @@ class Parameters:
         self.positions |= {buffer: at, address: at, size: at + 1, lead: at + 2}
         self.assumptions.sample[lead] = self._numbers[at + 2]
         return Value(ZERO, (), Pointee(signed(leaf.dtype), buffer))
+
+    def _alias(self, leaf: Leaf, at: int, other: Value) -> Value:
+        assert other.pointee
+        offset = self._size(f"{leaf.name}_offset", offset_facts(self._numbers[at + 2]), at + 2)
+        return Value(offset, (), Pointee(signed(leaf.dtype), other.pointee.root))
 
     def _include(self, param: Buffer | Var) -> None:
         if param not in self.params:

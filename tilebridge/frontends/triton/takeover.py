@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
-import importlib.util
+import importlib.abc
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
@@ -111,6 +112,31 @@ def _launches(name: str | None) -> Iterator[contextlib.AbstractContextManager[No
         yield _replaced(module, "compile", compile_)
 
 
+class _ImportWatch(importlib.abc.MetaPathFinder):
+    def __init__(self, name: str, action: Callable[[Any], object]) -> None:
+        self.name, self.action = name, action
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name != self.name:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        if spec is not None:
+            execute = spec.loader.exec_module
+            spec.loader = copy.copy(spec.loader)
+            spec.loader.exec_module = lambda module: (execute(module), self.action(module))
+        return spec
+
+
+def _once_imported(stack: contextlib.ExitStack, name: str, action: Callable[[Any], object]) -> None:
+    """Acts on a module now, or as soon as the program imports it. Triton and Inductor each take long to import."""
+    if name in sys.modules:
+        action(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, watch := _ImportWatch(name, action))
+        stack.callback(sys.meta_path.remove, watch)
+
+
 @contextlib.contextmanager
 def triton_backend(target: str | None = None) -> Iterator[None]:
     """Within the block, in every thread, each Triton launch is as if through `from_triton(kernel, target)`.
@@ -118,13 +144,16 @@ def triton_backend(target: str | None = None) -> Iterator[None]:
     That includes the kernels of libraries and of `torch.compile`, whose graphs are compiled afresh on both sides.
     """
     target = destinations.requested(target)
-    with contextlib.ExitStack() as stack:
+
+    def take_over(_: object) -> None:
         for replacement in _launches(target):
             stack.enter_context(replacement)
         if _needs_driver(target):
             stack.enter_context(ttir.active_driver(_Driver(target)))
-        if importlib.util.find_spec("torch"):
-            stack.enter_context(importlib.import_module("torch._inductor.config").patch(_INDUCTOR))
-            _forget_compiled_graphs()
-            stack.callback(_forget_compiled_graphs)
+
+    with contextlib.ExitStack() as stack:
+        _once_imported(stack, "triton", take_over)
+        _once_imported(stack, "torch._inductor.config", lambda config: stack.enter_context(config.patch(_INDUCTOR)))
+        _forget_compiled_graphs()
+        stack.callback(_forget_compiled_graphs)
         yield

@@ -155,7 +155,8 @@ def _refusal(error: Any, function: Any) -> TileError:
     cause = error
     while not getattr(cause, "error_message", None) and cause.__cause__:
         cause = cause.__cause__
-    message = f"Triton rejects the kernel: {getattr(cause, 'error_message', None) or cause}"
+    reason = getattr(cause, "error_message", str(cause)) or "a static assertion fails"
+    message = f"Triton rejects the kernel: {reason}"
     refusal = also(ProgramError, type(error))(message, span_of(function, getattr(error.node, "lineno", 1)))
     vars(refusal).update(vars(error) | vars(refusal))
     return refusal
