@@ -84,7 +84,7 @@ def test_every_dtype(both_ways, arch, dtypes):
     for run in both_ways():
         notes = check(run, *sizes, *dtypes, **options)
         assert (("v_mfma" if is_cdna else "v_wmma") in notes) == has_instruction
-        assert ("they become float16" in notes) == ("float8" in dtypes[0] and arch in ("gfx90a", "gfx942", "gfx1100"))
+        assert ("widened to" in notes) == ("float8" in dtypes[0] and arch in ("gfx90a", "gfx942", "gfx1100"))
 
 
 @pytest.mark.parametrize("arch", ["gfx950"])

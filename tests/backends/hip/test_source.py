@@ -199,7 +199,9 @@ def test_math_is_precise_on_huge_arguments(stand_in, monkeypatch):
     monkeypatch.setenv("TILEBRIDGE_TARGET", "hip:gfx942")
     x = np.geomspace(1, 1e300, 64)
     result = x.copy()
-    harness.run(tilebridge.compile(sine), result)
+    kernel = tilebridge.compile(sine)
+    harness.run(kernel, result)
+    assert "__oclc" not in kernel.get_assembly()
     np.testing.assert_allclose(result, np.sin(x), rtol=1e-15)
 
 
@@ -228,7 +230,8 @@ def test_a_compiler_that_crashes_leaves_the_process_alive(monkeypatch):
 
 def test_rocms_compiler_is_preferred(monkeypatch, tmp_path):
     own, tools = compiler.toolchain(), tmp_path / "llvm" / "bin"
-    tools.mkdir(parents=True)
+    for folder in (tools, tmp_path / "llvm/lib/clang/20"):
+        folder.mkdir(parents=True)
     for name, command in (("clang", own.clang), ("ld.lld", own.linker)):
         (tools / name).write_text(f'#!/bin/sh\ntouch "$0.ran"\nexec {" ".join(command)} "$@"\n')
         (tools / name).chmod(0o755)

@@ -38,7 +38,6 @@ from tilebridge.core.ir import (
 from tilebridge.core.ir.scheduled import Background
 from tilebridge.core.passes.context import Context
 from tilebridge.core.passes.divergence import varies
-from tilebridge.core.passes.form_rings import _needed
 from tilebridge.core.passes.streams import Stream, find_streams, is_load
 from tilebridge.core.target import Target
 
@@ -108,7 +107,7 @@ def _prefetching(loop: For, copies: list[Copy], context: Context) -> Body:
         return (plain,)
     tiles = {copy: operands.staging(copy, context) for copy in copies}
     context.transient -= {tile.buffer for tile in tiles.values()}
-    fetches = _needed(
+    fetches = loops.sliced(
         loop.body, lambda s: [dataclasses.replace(s, dest=tiles[s])] if isinstance(s, Copy) and s in tiles else None
     )
     extent = Var.like("trips", loop.extent) if loop.extent.reads_memory else loop.extent

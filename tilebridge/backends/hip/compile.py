@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tilebridge.core.cfamily import symbol
-from tilebridge.core.errors import InternalError, Span, TargetError, UnsupportedError
-from tilebridge.core.ir import Apply, Assert, Lowered, Print, walk
+from tilebridge.core.errors import InternalError, TargetError, UnsupportedError
+from tilebridge.core.ir import Apply, Assert, Lowered, Note, Print, walk
 from tilebridge.core.options import Options
 from tilebridge.core.target import Target
 from tilebridge.plugins.devices import Binary, Function
@@ -27,6 +27,9 @@ INSTALL = "Install the extra: pip install 'tilebridge[hip]'."
 WAVES = "TB_WAVES"
 """A macro around the number of waves for which the source asks that a SIMD's registers suffice."""
 
+_OLDEST_CLANG = 20
+"""That of ROCm 7.0. Version 19 crashes on some of the generated source."""
+_TRIPLE = "--target=amdgcn-amd-amdhsa"
 _COMMON = ("-nogpulib", "-O3", "-mcode-object-version=5", "-w")
 _SOURCE = (
     "-x",
@@ -62,10 +65,15 @@ def toolchain() -> Toolchain:
     folders += [triton / "backends/amd/lib"] if triton else []
     libraries = next((folder for folder in folders if (folder / "ocml.bc").is_file()), None)
     for folder in (rocm / "llvm/bin", rocm / "lib/llvm/bin"):
-        if (folder / "clang").is_file():
-            return Toolchain("ROCm's clang", (str(folder / "clang"),), (str(folder / "ld.lld"),), libraries)
+        # A clang keeps its own headers in a folder named after its version.
+        versions = [int(path.name.partition(".")[0]) for path in folder.parent.glob("lib/clang/[0-9]*")]
+        if (folder / "clang").is_file() and max(versions, default=0) >= _OLDEST_CLANG:
+            return Toolchain(
+                f"ROCm's clang {max(versions)}", (str(folder / "clang"),), (str(folder / "ld.lld"),), libraries
+            )
     if zig is None:
-        raise TargetError(f"HIP targets need a compiler: there is no ROCm in {rocm}, and no ziglang", hint=INSTALL)
+        lacking = f"there is no ROCm with clang {_OLDEST_CLANG} or later in {rocm}, and no ziglang"
+        raise TargetError(f"HIP targets need a compiler: {lacking}", hint=INSTALL)
     return Toolchain("ziglang's clang", (str(zig / "zig"), "clang"), (str(zig / "zig"), "ld.lld"), libraries)
 
 
@@ -94,37 +102,54 @@ def _run(command: Sequence[str], target: Target, text: str = "", flags: Sequence
     raise InternalError(f"{name} {outcome} the generated source for {target.arch}:\n{log}", hint=hint)
 
 
-def _linking(library: str, purpose: str, span: Span | None) -> list[str]:
-    folder = toolchain().libraries
-    if folder is None:
+def _settings(target: Target, folder: str) -> str:
+    """A module of the constants that configure the device libraries. Defined in HIP, they would not fold."""
+    major, minor, stepping = target.arch[3:-2], target.arch[-2], target.arch[-1]
+    values = {
+        "ISA_version": f"i32 {1000 * int(major) + 100 * int(minor) + int(stepping, 16)}",
+        "ABI_version": "i32 500",
+        "wavefrontsize64": f"i8 {int(target.lanes == 64)}",
+        "wavefrontsize_log2": f"i32 {target.lanes.bit_length() - 1}",
+        "correctly_rounded_sqrt32": "i8 1",
+        **dict.fromkeys(("daz_opt", "finite_only_opt", "unsafe_math_opt"), "i8 0"),
+    }
+    text = "".join(f"@__oclc_{name} = weak_odr hidden addrspace(4) constant {v}\n" for name, v in values.items())
+    path = f"{folder}/settings.bc"
+    _run([*toolchain().clang, _TRIPLE, *_COMMON, "-c", "-emit-llvm", "-x", "ir", "-", "-o", path], target, text)
+    return path
+
+
+def _linking(target: Target, library: str, need: Note | None, folder: str) -> list[str]:
+    """The flags that link a device library, if something needs it."""
+    libraries = toolchain().libraries
+    if need is None:
+        return []
+    if libraries is None:
         hint = "It comes with ROCm, and with Triton: pip install 'tilebridge[triton]'."
-        raise UnsupportedError(f"{purpose} needs AMD's device library {library}, which was not found", span, hint)
-    return ["-Xclang", "-mlink-builtin-bitcode", "-Xclang", str(folder / library)]
+        raise UnsupportedError(f"{need.text} needs AMD's device library {library}, which is missing", need.span, hint)
+    files = (str(libraries / library), _settings(target, folder))
+    return [flag for file in files for flag in ("-Xclang", "-mlink-builtin-bitcode", "-Xclang", file)]
 
 
-def _math_library(source: str, lowered: Lowered) -> list[str]:
+def _needs(source: str, lowered: Lowered) -> tuple[Note | None, Note | None]:
+    """The first use of the math library, and of the one that prints."""
+    everything = [stmt for kernel in lowered.kernels for stmt in walk.statements(kernel.body)]
+    printing = next((Note(s.span, "printing from a kernel") for s in everything if isinstance(s, Print | Assert)), None)
     first = re.search(r"__ocml_(\w+)_f(\d+)", source)
     if first is None:
-        return []
-    everything = (stmt for kernel in lowered.kernels for stmt in walk.statements(kernel.body))
+        return None, printing
     users = (
         stmt.span
         for stmt in everything
         if any(isinstance(node, Apply) and node.op.value == first[1] for node in walk.nodes(walk.expressions(stmt)))
     )
-    return _linking("ocml.bc", f"a precise {first[1]} of float{first[2]}", next(users, None))
-
-
-def _print_library(lowered: Lowered) -> list[str]:
-    everything = (stmt for kernel in lowered.kernels for stmt in walk.statements(kernel.body))
-    first = next((stmt for stmt in everything if isinstance(stmt, Print | Assert)), None)
-    return _linking("ockl.bc", "printing from a kernel", first.span) if first else []
+    return Note(next(users, None), f"a precise {first[1]} of float{first[2]}"), printing
 
 
 def code_object(target: Target, optimised: str, flags: Sequence[str]) -> tuple[bytes, str]:
     """The image and the assembly of LLVM IR, which is optimised no further."""
     tools = toolchain()
-    clang = [*tools.clang, "--target=amdgcn-amd-amdhsa", f"-mcpu={target.arch}", *_COMMON]
+    clang = [*tools.clang, _TRIPLE, f"-mcpu={target.arch}", *_COMMON]
     assembly = _run(
         [*clang, *flags, "-Xclang", "-disable-llvm-passes", "-S", "-x", "ir", "-", "-o", "-"], target, optimised
     )
@@ -146,9 +171,11 @@ def compile_source(target: Target, source: str, lowered: Lowered, options: Optio
 
 
 def _compile(target: Target, source: str, lowered: Lowered, flags: Sequence[str]) -> Binary:
-    command = [*toolchain().clang, *_SOURCE, *_COMMON, f"--offload-arch={target.arch}", *_math_library(source, lowered)]
-    optimised = _run([*command, "-S", "-emit-llvm", "-", "-o", "-"], target, source, flags)
-    image, assembly = code_object(target, optimised, _print_library(lowered))
+    math, printing = _needs(source, lowered)
+    with tempfile.TemporaryDirectory(prefix="tilebridge-") as folder:
+        command = [*toolchain().clang, *_SOURCE, *_COMMON, f"--offload-arch={target.arch}", "-S", "-emit-llvm"]
+        optimised = _run([*command, *_linking(target, "ocml.bc", math, folder), "-", "-o", "-"], target, source, flags)
+        image, assembly = code_object(target, optimised, _linking(target, "ockl.bc", printing, folder))
     functions = (_report(symbol(position, kernel), assembly) for position, kernel in enumerate(lowered.kernels))
     return Binary(image, tuple(functions), assembly)
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilebridge.backends.hip.targets import is_cdna
 from tilebridge.core.cfamily import TYPE_NAMES, Dialect, Term, binary, call, choose, converted, literal, verbatim
 from tilebridge.core.ir import DType, Op
-from tilebridge.core.ir.dtypes import bfloat16, float8_e4m3fn, float8_e5m2, float16, float32, uint32
+from tilebridge.core.ir.dtypes import float8_e4m3fn, float8_e5m2, float16, float32, uint32
 from tilebridge.core.options import Options
 from tilebridge.core.target import Target
 
@@ -37,26 +36,10 @@ class HipDialect(Dialect):
         self.require(f"typedef {element} {name} __attribute__((ext_vector_type({count}), may_alias));")
         return name
 
-    def require_libraries(self) -> None:
-        """Defines the constants by which the device libraries are configured."""
-        major, minor, stepping = self.target.arch[3:-2], self.target.arch[-2], self.target.arch[-1]
-        settings = {
-            "int __oclc_ISA_version": 1000 * int(major) + 100 * int(minor) + int(stepping, 16),
-            "int __oclc_ABI_version": 500,
-            "bool __oclc_wavefrontsize64": int(is_cdna(self.target)),
-            "bool __oclc_correctly_rounded_sqrt32": 1,
-            "bool __oclc_daz_opt": 0,
-            "bool __oclc_finite_only_opt": 0,
-            "bool __oclc_unsafe_math_opt": 0,
-        }
-        start = 'extern "C" __attribute__((constant)) const'
-        self.require("\n".join(f"{start} {name} = {value};" for name, value in settings.items()))
-
     def library(self, name: str, dtype: DType) -> str:
         if name in _BUILT_IN or (dtype is float32 and name in _BUILT_IN_FLOAT32):
             return "__builtin_" + super().library(name, dtype)
         kind, function = TYPE_NAMES[dtype], f"__ocml_{name}_f{dtype.bits}"
-        self.require_libraries()
         self.require(f'extern "C" {DEVICE} {kind} {function}({", ".join([kind] * (1 + (name in _OF_TWO)))});')
         return function
 
@@ -113,7 +96,7 @@ class HipDialect(Dialect):
         return super().widen(value, dtype)
 
     def narrow(self, value: Term, dtype: DType) -> Term:
-        if dtype is float16 or (dtype is bfloat16 and "bfloat16_rounding" in self.target.features):
+        if dtype.bits == 16:
             name, native = TYPE_NAMES[dtype], "_Float16" if dtype is float16 else "__bf16"
             return self.function(
                 f"round_to_{name}", (value,), dtype, f"return __builtin_bit_cast({name}, ({native})a);"

@@ -68,6 +68,8 @@ class HipPrinter(Printer):
     def _ordering_tensors(self) -> set[ir.Stmt]:
         """The statements that may run between two accesses to tensors that the kernel writes."""
         kernel, places = self.kernel, []
+        if any(isinstance(stmt, ir.Atomic) and stmt.order is not Order.RELAXED for stmt in self._statements):
+            return set(self._statements)  # Others may write them too.
         for place, stmt in enumerate(kernel.body):
             tensors = {buffer.storage for buffer in walk.buffers([stmt]) if buffer.space is Space.GLOBAL}
             places += [place] if tensors & kernel.written or (tensors and self.overlapping) else []
@@ -99,7 +101,6 @@ class HipPrinter(Printer):
         super().issue(stmt) if term is None else self.run(term)
 
     def print_line(self, stmt: ir.Print) -> None:
-        self.dialect.require_libraries()
         self.dialect.require(f'extern "C" {DEVICE} int printf(const char*, ...);')
         super().print_line(stmt)
 

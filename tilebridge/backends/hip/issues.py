@@ -41,7 +41,14 @@ def issue(printer: HipPrinter, stmt: Issue) -> Term | None:
             source, dest = (
                 f"(__attribute__((address_space({n}))) void*){name}" for n, name in ((1, "from"), (3, "to"))
             )
-            body = f"__builtin_amdgcn_global_load_lds({source}, {dest}, {size}, 0, 0);"
+            kind = printer.vector_type(size)
+            body = (
+                "#if __has_builtin(__builtin_amdgcn_global_load_lds)\n"
+                f"__builtin_amdgcn_global_load_lds({source}, {dest}, {size}, 0, 0);\n"
+                "#else  // Clang 20 lacks it on gfx90a.\n"
+                f"(({kind}*)to)[{printer.thread_index()} % {printer.lanes}] = *({kind}*)from;\n"
+                "#endif"
+            )
             return printer.dialect.define(f"load_{size}", ("void* to", "const void* from"), pointers, None, body)
         case isa.WaitForLoads():
             return call("__builtin_amdgcn_s_waitcnt", (verbatim(hex(_NO_VECTOR_MEMORY)),), None)

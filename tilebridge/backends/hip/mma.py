@@ -113,8 +113,9 @@ class MatrixCores(MatrixUnit):
         a, b, c = (region.buffer.dtype for region in (gemm.a, gemm.b, gemm.c))
         refusal, remark = f"no matrix cores for {a} times {b} into {c}", ""
         if {a, b} <= _EIGHT_BITS.keys() and "fp8" not in self.target.features:
-            remark = f"; {self.target.arch} has no instruction for these 8-bit floats, so they become float16, exactly"
-            a = b = float16
+            # The 16-bit instructions of gfx90a flush subnormals, and those of e5m2 would still be some in float16.
+            a = b = bfloat16 if self.target.arch == "gfx90a" and float8_e5m2 in (a, b) else float16
+            remark = f"; {self.target.arch} has no instruction for these 8-bit floats, so they are widened to {a}"
         found = [p for p in products(self.target, b, a, gemm.tf32) if c.is_integer == p.d.is_integer]
         found = [product for product in found if c.bits <= product.d.bits]
         if not found:

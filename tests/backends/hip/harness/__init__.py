@@ -10,6 +10,7 @@ import ctypes
 import functools
 import hashlib
 import itertools
+import platform
 import shutil
 import subprocess
 import tempfile
@@ -21,6 +22,7 @@ import pytest
 
 import tilebridge
 from tests.backends.hip.harness.retarget import metadata, retarget, size_of
+from tests.conftest import _root
 from tilebridge.backends.hip import compile as compiler
 from tilebridge.backends.hip import driver
 from tilebridge.backends.hip.targets import TARGETS
@@ -28,6 +30,7 @@ from tilebridge.core.ir.dtypes import DTYPES
 from tilebridge.runtime.arrays import DeviceArray
 
 _SOURCES = sorted(Path(__file__).parent.glob("*.cpp"))
+_HOST = ["-march=x86-64-v3"] if platform.machine() == "x86_64" else []
 _folder = functools.cache(lambda: tempfile.TemporaryDirectory(prefix="tilebridge-harness-"))
 _numbers = itertools.count()
 _paths = []
@@ -73,7 +76,7 @@ def _translate(address, arch):
         assert notes["amdhsa.target"].endswith("--" + arch.decode()), "the code object is for another architecture"
         tools, path = compiler.toolchain(), f"{_folder().name}/{next(_numbers)}"
         source = retarget(text, notes["amdhsa.kernels"], arch.decode()).encode()
-        flags = ["-O0", "-march=native", "-fPIC", "-w", "-c", "-x", "ir", "-", "-o", f"{path}.o"]
+        flags = ["-O0", *_HOST, "-fPIC", "-w", "-c", "-x", "ir", "-", "-o", f"{path}.o"]
         subprocess.run([*tools.clang, *flags], input=source, check=True)
         subprocess.run([*tools.linker, "-shared", "-Bsymbolic", f"{path}.o", library()._name, "-o", path], check=True)
     except Exception:
@@ -106,10 +109,6 @@ def installed(architectures=tuple(TARGETS)):
             yield library()
     finally:
         _plug_in(())
-
-
-def _root(array):
-    return _root(array.base) if isinstance(array.base, np.ndarray) else array
 
 
 def run(kernel, *args, **kwargs):

@@ -16,7 +16,7 @@ _STRING = re.compile(r'(\] c"[^"]*")')
 _SHARED = re.compile(r"^(@\S+) = .*addrspace\(3\) global .*$", re.MULTILINE)
 _REWRITES = [
     (r"^(target |attributes #|@llvm\.compiler\.used|!llvm\.).*$", ""),
-    (r',? addrspace\(\d+\)| syncscope\("[^"]*"\)| #\d+(?=$|[ ,])|\b(protected|hidden|amdgpu_kernel|inreg) ', ""),
+    (r',? addrspace\(\d+\)| syncscope\("[^"]*"\)| #\d+(?=$|[ ,])| (protected|hidden|amdgpu_kernel|inreg)(?= )', ""),
     (r"\baddrspacecast\b", "bitcast"),
     (r"^ +(%\S+ = )?(cmpxchg|atomicrmw|load atomic) .*$", "\\g<0>\n  call void @standin_yield()"),
     (r"@llvm\.trap\b", "@standin_trap"),
