@@ -207,9 +207,11 @@ def elementwise(writer):
     if writer.chance(25):
         tiles.append(writer.tensor(writer.pick(dest.shape, dest.shape[-1:]), writer.dtype(), writable=False))
     dynamic = writer.chance(5)
+    # Only in these loops do all points read before any writes. In others that would be a race.
+    is_ordered = not dynamic and (dest.space != "global" or dest.size <= 64 * writer.threads)
     axes, block = _parallel(writer, dest.shape, dynamic)
     with block:
-        _assign(writer, dest, axes, tiles, is_set, shifted=is_set and not dynamic and writer.chance(25))
+        _assign(writer, dest, axes, tiles, is_set, shifted=is_set and is_ordered and writer.chance(25))
     if dest.space == "global" or not dest.origin:
         _keep(writer, dest)
     _changed(writer, dest)
@@ -268,6 +270,8 @@ def reduction(writer):
 
 def _sum_in_a_loop(writer, source):
     """Several points of a parallel loop add to one element."""
+    if source.size > 256:  # They take turns, which is slow to simulate.
+        source.is_read, source = False, _part(writer, source, [min(extent, 12) for extent in source.shape])
     dest = load(writer, (writer.pick(source.shape[0], source.shape[0], 3),), writer.pick("int32", "int64"))
     axes, block = _parallel(writer, source.shape)
     with block:
@@ -314,7 +318,8 @@ def _accumulator(writer, shape, dtype):
 
 def _product_dtypes(writer):
     narrow = ("float16", "float16", "bfloat16")
-    dtype = writer.pick(*narrow, *narrow, *narrow * (writer.style == "hopper"), "float32", "int8", "float8_e4m3fn")
+    wide = ("float32",) * (math.prod(writer.extents) <= 1 << 16)  # Multiply-add loops are slow to simulate.
+    dtype = writer.pick(*narrow, *narrow, *narrow * (writer.style == "hopper"), *wide, "int8", "float8_e4m3fn")
     return dtype, "int32" if dtype == "int8" else "float16" if dtype == "float16" and writer.chance(8) else "float32"
 
 
