@@ -10,6 +10,7 @@ from tilebridge.frontends.tile.unbuilt import refuse
 Fragment = LayoutHint
 make_swizzled_layout = LayoutHint
 make_mma_swizzle_layout = LayoutHint
+make_gemm_fragment_8x8 = make_gemm_fragment_8x8_transposed = LayoutHint
 make_linear_layout = LayoutHint
 make_wgmma_swizzled_layout = LayoutHint
 make_full_bank_swizzled_layout = LayoutHint
@@ -20,6 +21,8 @@ __all__ = [
     "Fragment",
     "Layout",
     "make_full_bank_swizzled_layout",
+    "make_gemm_fragment_8x8",
+    "make_gemm_fragment_8x8_transposed",
     "make_half_bank_swizzled_layout",
     "make_linear_layout",
     "make_mma_swizzle_layout",

@@ -17,9 +17,12 @@ import numpy as np
 from tilebridge.compat import devices
 from tilebridge.core.errors import TargetError
 from tilebridge.runtime import destinations
+from tilebridge.runtime.arrays import dense_strides
 from tilebridge.runtime.cache import cache
 from tilebridge.runtime.comparison import Tolerance
+from tilebridge.runtime.kernel import Param
 from tilebridge.runtime.profiler import TensorSupplyType as TensorSupplyType
+from tilebridge.runtime.profiler import current_device, make_array
 
 
 def torch_assert_close(
@@ -38,6 +41,17 @@ def torch_assert_close(
     if problem := Tolerance(rtol, atol, max_mismatched_ratio, equal_nan).mismatch(base_name, tensor_a, tensor_b):
         raise AssertionError(problem)
     return True
+
+
+def get_tensor_supply(supply_type: TensorSupplyType = TensorSupplyType.Integer) -> Callable[[Param], Any]:
+    """A function that makes a tensor for a parameter of static shape."""
+    draws = np.random.default_rng(0)
+
+    def supply(param: Param) -> Any:
+        shape = tuple(param.shape)
+        return make_array(supply_type, current_device(None), param.dtype, shape, dense_strides(shape), draws)
+
+    return supply
 
 
 def set_random_seed(seed: int = 42) -> None:
@@ -76,7 +90,7 @@ class _Requirement:
     def __init__(self, what: str, holds: Callable[[], bool]) -> None:
         self.what, self.holds = what, holds
 
-    def marks(self) -> list[Any]:
+    def marks(self, support_required: str = "") -> list[Any]:
         return [importlib.import_module("pytest").mark.skipif(not self.holds(), reason=f"needs {self.what}")]
 
     def __call__(self, test: Any = None) -> Any:

@@ -1,4 +1,3 @@
-import json
 import os
 import subprocess
 import sys
@@ -73,12 +72,3 @@ def test_a_mistake_gets_a_message_and_no_traceback(command, arguments, message):
     assert result.returncode == 1
     assert message in result.stderr
     assert "Traceback" not in result.stderr
-
-
-def test_bench_checks_a_simulated_kernel_and_gives_it_no_time(command, tmp_path):
-    result = command("bench", "--quick", "-k", "^add$|dispatch$", "--target", "sim:cuda:sm_80", "--output", "out.json")
-    assert result.returncode == 0, result.stdout + result.stderr
-    saved = json.loads((tmp_path / "out.json").read_text())
-    assert (saved["format"], saved["machine"]["target"]) == (1, "sim:cuda:sm_80")
-    rows = [(row["name"], [each["seconds"] for each in row["best"]]) for row in saved["results"]]
-    assert rows == [("add", [[]]), ("atomic-dispatch", [[]])]

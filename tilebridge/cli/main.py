@@ -2,13 +2,14 @@
 
 import enum
 import sys
+import warnings
 from typing import Annotated
 
 import typer
 from rich.console import Console
 from rich.table import Table
 
-from tilebridge.cli import bench
+from tilebridge.cli import bench, plugins
 from tilebridge.core.errors import TargetError, TileError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -41,7 +42,10 @@ def demo(target: TargetOption = None) -> None:
 def targets() -> None:
     """List the targets, the devices present, and any plugin that is broken."""
     from tilebridge.plugins import registry
+    from tilebridge.plugins.discovery import PluginWarning
 
+    with warnings.catch_warnings(action="ignore", category=PluginWarning):
+        registry.check()
     table = Table("target", "lanes", "shared KiB", "runs on", "features", box=None)
     remarks = []
     for backend in registry.backends():
@@ -58,6 +62,7 @@ def targets() -> None:
             features = " ".join(sorted(target.features))
             table.add_row(target.name, str(target.lanes), str(target.shared_bytes // 1024), runs_on, features)
     remarks += [f"The plugin {name!r} is broken: {why}" for name, why in registry.failures.items()]
+    remarks += [f"The plugin {name!r} is blocked." for name in sorted(registry.blocked)]
     console().print(table)
     console().print("", *remarks, sep="\n", soft_wrap=True)
 
@@ -99,7 +104,7 @@ def run(
     module: Annotated[bool, typer.Option("-m", help="SCRIPT names a module, as in `run -m pytest tests`.")] = False,
     target: TargetOption = None,
 ) -> None:
-    """Run a script written for TileLang, unedited."""
+    """Run a script written for TileLang or Triton, unedited."""
     from tilebridge.cli.run import run_script
 
     run_script(script, arguments or (), module, target)
@@ -123,6 +128,10 @@ def clear() -> None:
     from tilebridge.runtime.cache import clear_cache
 
     print(f"Removed {clear_cache()} files.")
+
+
+app.command()(plugins.conformance)
+app.command("new-backend")(plugins.new_backend)
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Runs a script as Python would, with TileLang's imports leading to us."""
+"""Runs a script as Python would, with TileLang's imports and Triton's launches leading to us."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from tilebridge.compat.imports import replace_tilelang
 from tilebridge.core.errors import ArgumentError
+from tilebridge.frontends.triton.takeover import triton_backend
 from tilebridge.runtime import destinations, environment
 
 
@@ -22,7 +23,8 @@ def run_script(script: str, arguments: Sequence[str], is_module: bool, target: s
     if not (importlib.util.find_spec(script.partition(".")[0]) if is_module else os.path.exists(script)):
         raise ArgumentError(f"there is no {'module' if is_module else 'file'} {script}")
     replace_tilelang()
-    if is_module:
-        runpy.run_module(script, run_name="__main__", alter_sys=True)
-    else:
-        runpy.run_path(os.path.abspath(script), run_name="__main__")
+    with triton_backend():
+        if is_module:
+            runpy.run_module(script, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(os.path.abspath(script), run_name="__main__")

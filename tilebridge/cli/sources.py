@@ -72,5 +72,5 @@ def find_kernel(location: str, arguments: Sequence[str], target: str | None) -> 
     if arguments:
         raise ArgumentError(f"{name} is a finished program, and takes no arguments here")
     if isinstance(found, JITKernel):
-        return JITKernel(found.program, target or found.target, found.options)
+        return JITKernel(found.program, target or found.requested_target, found.options)
     return JITKernel(to_program(found), target, Options())

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import sys
-from types import SimpleNamespace
-from typing import Any
 
 from tilebridge.core.errors import TargetError
 from tilebridge.core.target import Target
-from tilebridge.runtime import destinations
+from tilebridge.runtime import destinations, environment
 from tilebridge.runtime.profiler import current_device
 from tilebridge.runtime.pytorch import constant
 
@@ -60,17 +58,15 @@ def parse_compute_version(compute_version: str) -> tuple[int, int]:
     return int(major), int(minor)
 
 
-class _Name(str):
-    """A target's name, with the attributes of TVM's target that programs read."""
-
-    kind: Any
-    attrs: dict[str, object]
-    arch: str
-
-
 def determine_target(target: str = "auto", return_object: bool = False) -> str:
-    destination = destinations.resolve(target)
-    found, name = destination.target, _Name(destination.name)
-    name.kind, name.arch = SimpleNamespace(name=found.backend), found.arch
-    name.attrs = {"arch": found.arch, "thread_warp_size": found.lanes}
-    return name
+    return destinations.TargetName(destinations.resolve(target).name)
+
+
+def check_hip_availability() -> bool:
+    return _target().backend == "hip"
+
+
+def __getattr__(name: str) -> str:
+    if name == "TILELANG_CACHE_DIR":
+        return environment.cache_folder()
+    raise AttributeError(name)

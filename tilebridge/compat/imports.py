@@ -25,6 +25,7 @@ _SOURCES = {
     "contrib.nvcc": _DEVICES,
     "cuda.intrinsics": "tilebridge.layout",
     "engine.param": _PROGRAMS,
+    "env": _DEVICES,
     "intrinsics": "tilebridge.layout",
     "jit": _PROGRAMS,
     "language.dtypes": _LANGUAGE,
@@ -33,6 +34,7 @@ _SOURCES = {
     "math": "tilebridge.math",
     "profiler": "tilebridge.profiler",
     "profiler.bench": "tilebridge.profiler",
+    "rocm.target": _DEVICES,
     "testing": "tilebridge.testing",
     "tileop.base": _LANGUAGE,
     "transform": _PROGRAMS,
@@ -66,7 +68,7 @@ class StandIn(ModuleType):
         if inner in _LANGUAGES or (inner in _SOURCES and inner != "jit"):
             return importlib.import_module(f"{self.__name__}.{name}")
         source = importlib.import_module(_SOURCES[path]) if path in _SOURCES else None
-        if source and name != "__file__" and hasattr(source, name):
+        if source and (name != "__file__" or not path) and hasattr(source, name):
             return getattr(source, name)
         if name.startswith("__") or (not path and name not in PACKAGES):
             raise _refusal(f"{self.__name__}.{name}")

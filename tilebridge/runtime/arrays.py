@@ -47,8 +47,8 @@ def footprint(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 def host_run(address: int, count: int, dtype: DType) -> Array:
     """Host memory as a flat array that does not own it."""
-    if not count:
-        return np.empty(0, dtype.numpy)
+    if not count or not address:
+        return np.empty(count, dtype.numpy)
     interface = {"version": 3, "data": (address, False), "shape": (count * dtype.bytes,), "typestr": "|u1"}
     return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype.numpy)
 
@@ -141,8 +141,13 @@ def dtype_name(tensor: Any) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
-def torch_dtype(dtype: DType) -> Any:
-    return getattr(sys.modules["torch"], dtype.name)
+def torch_dtype(name: str) -> Any:
+    return getattr(sys.modules["torch"], name)
+
+
+def stored_dtype(name: str) -> DType | None:
+    """For the name of an array's dtype. PyTorch's narrow floats are bytes to a kernel."""
+    return DTYPES.get("uint8" if name in ("float4_e2m1fn_x2", "float8_e8m0fnu") else name)
 
 
 def describe(value: Any) -> View:
@@ -197,13 +202,13 @@ def stream_reader(place: Place, like: object) -> Callable[[], int]:
 
 
 def allocator(
-    device: Device, like: Any, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]
+    device: Device, like: Any, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...], torch_name: str
 ) -> Callable[[], Any]:
     """Makes uninitialised arrays of the library of `like`. With None, that is PyTorch on a GPU that it can use."""
     if is_torch(like) or (like is None and device.place != HOST and torch_device(device.place) is not None):
         torch = sys.modules["torch"]
         where = torch_device(device.place) if like is None else like.device
-        return functools.partial(torch.empty_strided, shape, strides, dtype=torch_dtype(dtype), device=where)
+        return functools.partial(torch.empty_strided, shape, strides, dtype=torch_dtype(torch_name), device=where)
     if device.place == HOST and not isinstance(like, DeviceArray):
         return lambda: strided(np.empty(footprint(shape, strides), dtype.numpy), shape, strides)
     return functools.partial(DeviceArray, device, dtype, shape, strides)
@@ -211,7 +216,9 @@ def allocator(
 
 def _run_of(view: View) -> tuple[Array, Callable[[], None]]:
     """A host copy of the memory from an array's first element to its last, and a function that writes it back."""
-    dtype, count = DTYPES[view.dtype], footprint(view.shape, view.strides)
+    dtype, count = stored_dtype(view.dtype), footprint(view.shape, view.strides)
+    if dtype is None:
+        raise ArgumentError(f"kernels have no dtype {view.dtype}")
     if view.place == HOST or not count:
         live = host_run(view.address, count, dtype)
         run = live.copy()

@@ -23,7 +23,7 @@ from tilebridge.runtime.captures import Captures
 from tilebridge.runtime.comparison import Tolerance
 from tilebridge.runtime.jit import JITFunction, Made, jit
 from tilebridge.runtime.kernel import JITKernel
-from tilebridge.runtime.memo import remember
+from tilebridge.runtime.memo import forget_with_plugins, remember
 from tilebridge.runtime.pass_configs import to_options
 from tilebridge.runtime.profiler import TensorSupplyType, current_device
 from tilebridge.runtime.trials import Rules, Search, Trial
@@ -55,7 +55,7 @@ def get_autotune_inputs() -> list[Any] | None:
 
 @dataclass(frozen=True)
 class Settings:
-    """The keywords of `autotune`. `timeout`, `cache_input_tensors` and `backend` are TileLang's, and change nothing."""
+    """The keywords of `autotune`. Those from `timeout` on are TileLang's, and change nothing."""
 
     warmup: float = 25
     rep: float = 100
@@ -74,6 +74,9 @@ class Settings:
     timeout: float = 0
     cache_input_tensors: bool = True
     backend: str = "event"
+    use_pipeline: bool = False
+    enable_grouped_compile: bool = False
+    group_compile_size: int = 2
 
     @staticmethod
     def of(keywords: Mapping[str, Any]) -> Settings:
@@ -111,6 +114,7 @@ class Autotuned:
         self.handle = pytorch.handle(self)
         self._made: dict[Hashable, Made] = {}
         self._winners: dict[str, Config] = {}
+        forget_with_plugins(self, self._made)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if pytorch.is_traced():

@@ -55,7 +55,7 @@ class Compiler:
                 if lowered is None:
                     from tilebridge.core.lowering import lower
 
-                    passes = tuple(each for group in hook.tilebridge_passes(target=target) for each in group)
+                    passes = registry.passes(target)
                     lowered = lower(self.program, machine, self.options, guards, passes, _observe)
                 self._lowered[target, guards] = lowered
             return self._lowered[target, guards]

@@ -7,6 +7,7 @@ import functools
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 from tilebridge.core.errors import TargetError
 from tilebridge.core.target import Target
@@ -40,6 +41,21 @@ class Destination:
         return f"{self.interpreter}:{self.target.name}" if self.interpreter else self.target.name
 
 
+class TargetName(str):
+    """A name with the attributes of TVM's target that TileLang's programs read."""
+
+    __slots__ = ()
+
+    @property
+    def kind(self) -> SimpleNamespace:
+        return SimpleNamespace(name=resolve(self).target.backend)
+
+    @property
+    def attrs(self) -> dict[str, object]:
+        target = resolve(self).target
+        return {"arch": target.arch, "thread_warp_size": target.lanes}
+
+
 def requested(name: str | None) -> str | None:
     """The target that the user asked for, in the call or in the environment."""
     if name is not None and not isinstance(name, str):
@@ -52,7 +68,7 @@ def resolve(name: str | None) -> Destination:
     """Needs no device where the name has an architecture. With no name at all: the best device present."""
     name = requested(name)
     if name is None or name == OF_ARGUMENTS:
-        best = min(present(), key=lambda device: device.place == HOST, default=None)
+        best = next((device for device in present() if device.place != HOST), None) or next(present(), None)
         return Destination(best.target) if best else resolve(SIMULATED)
     backend, _, rest = name.partition(":")
     if registry.interpreter(backend):

@@ -48,13 +48,14 @@ class Site:
         like = next((each for each in owners if is_torch(each)), owners[0] if owners else None)
         self.stream = stream_reader(self.device.place, like)
         self.allocators = [
-            allocator(self.device, like, each.dtype, *self._layout(each)) for each in signature.allocated
+            allocator(self.device, like, each.dtype, *self._layout(each), each.array_dtype)
+            for each in signature.allocated
         ]
         self.keyed = [*signature.inputs, *signature.allocated]
         self.extents = [
             (param, param.dtype.bytes, footprint(*param.layout(self.slots)) * param.dtype.bytes)
             for param in signature.inputs
-            if param.extents
+            if param.slot in views
         ]
         self.self_overlapping = any(p.written and _repeats(views[p.slot]) for p, _, _ in self.extents)
         self.variants: dict[tuple[tuple[int, ...], bool], Variant] = {}
@@ -116,7 +117,7 @@ def _repeats(view: View) -> bool:
 
 
 def _place(signature: Signature, views: Mapping[int, View], target: str | None) -> tuple[Destination, Device]:
-    tensors = [(param, views[param.slot].place) for param in signature.inputs if param.extents]
+    tensors = [(param, views[param.slot].place) for param in signature.inputs if param.slot in views]
     if not tensors:
         return destinations.select(target, None)
     first, place = next((pair for pair in tensors if pair[1] != HOST), tensors[0])
@@ -139,13 +140,16 @@ class Dispatcher:
         self.sites: dict[Hashable, Site] = {}
 
     def read(self, arguments: Sequence[object]) -> tuple[dict[int, View], dict[int, int | float]]:
-        """The tensors and the scalars among the inputs, by slot."""
+        """The tensors and the scalars among the inputs, by slot. A tensor left out with None has no entry."""
         pairs = list(zip(self.signature.inputs, arguments, strict=True))
-        views = {param.slot: param.view(value) for param, value in pairs if param.extents}
+        views = {p.slot: p.view(value) for p, value in pairs if p.extents and not (value is None and p.optional)}
         return views, {param.slot: param.number(value) for param, value in pairs if not param.extents}
 
     def _site(self, views: Mapping[int, View], scalars: Mapping[int, int | float]) -> Site:
-        parts = [part for view in views.values() for part in _key_parts(view)]
+        parts: list[object] = []
+        for param in self.signature.inputs:
+            found = _key_parts(views[param.slot]) if param.slot in views else ()
+            parts += [found] if param.optional else found
         key = (*parts, *(scalars[param.slot] for param in self.signature.shaping))
         return self.sites.get(key) or remember(self.sites, key, Site(self, views, scalars))
 
@@ -163,7 +167,11 @@ class Dispatcher:
         views, scalars = self.read(arguments)
         site = self._site(views, scalars)
         made = {param: allocate() for param, allocate in zip(signature.allocated, site.allocators, strict=True)}
-        values = {slot: view.address for slot, view in views.items()} | scalars
+        values = (
+            {param.slot: 0 for param in signature.inputs}
+            | {slot: view.address for slot, view in views.items()}
+            | scalars
+        )
         inputs = [
             _DOUBLE.pack(values[param.slot]) if param.dtype.is_float and not param.extents else values[param.slot]
             for param in signature.inputs
@@ -178,12 +186,9 @@ class Dispatcher:
         signature = self.signature
         names = {param: f"a{param.slot}" for param in (*signature.inputs, *signature.allocated)}
         inputs = "".join(f"{names[param]}, " for param in signature.inputs)
-        site_key = "".join(tensor_key(names[param]) for param in signature.inputs if param.extents)
+        site_key = "".join(_key_text(param, names[param]) for param in signature.inputs if param.extents)
         site_key += "".join(f"index({names[param]}), " for param in signature.shaping)
-        values = "".join(
-            f"{names[param]}.data_ptr(), " if param.extents else f"{_packer(param)}({names[param]}), "
-            for param in signature.inputs
-        )
+        values = "".join(f"{_value_text(param, names[param])}, " for param in signature.inputs)
         made = [names[param] for param in signature.allocated]
         results = [names[param] for param in signature.outputs]
         lines = [
@@ -210,8 +215,14 @@ class Dispatcher:
         return call
 
 
-def _packer(param: Parameter) -> str:
-    return "bits" if param.dtype.is_float else "index"
+def _key_text(param: Parameter, name: str) -> str:
+    return f"() if {name} is None else ({tensor_key(name)}), " if param.optional else tensor_key(name)
+
+
+def _value_text(param: Parameter, name: str) -> str:
+    if param.extents:
+        return f"0 if {name} is None else {name}.data_ptr()" if param.optional else f"{name}.data_ptr()"
+    return f"bits({name})" if param.dtype.is_float else f"index({name})"
 
 
 def _key_parts(view: View) -> tuple[object, ...]:

@@ -10,17 +10,16 @@ from typing import Any, NamedTuple, overload
 
 from tilebridge.core.errors import ArgumentError, Span
 from tilebridge.core.ir import Program
-from tilebridge.core.ir.dtypes import DTYPES
 from tilebridge.core.options import Options
 from tilebridge.plugins import registry
 from tilebridge.plugins.templates import Template, TensorType
 from tilebridge.runtime import destinations, environment, pytorch
-from tilebridge.runtime.arrays import describe, is_array
+from tilebridge.runtime.arrays import describe, is_array, stored_dtype
 from tilebridge.runtime.captures import Captures, freeze
 from tilebridge.runtime.compiler import to_program
 from tilebridge.runtime.dispatch import tensor_key
 from tilebridge.runtime.kernel import JITKernel, with_outputs
-from tilebridge.runtime.memo import remember
+from tilebridge.runtime.memo import forget_with_plugins, remember
 from tilebridge.runtime.pass_configs import to_options
 
 
@@ -49,6 +48,7 @@ class JITFunction:
         self.handle = pytorch.handle(self)
         self._made: dict[Hashable, Made] = {}
         self._families: dict[Hashable, list[Made]] = {}
+        forget_with_plugins(self, self._made, self._families)
 
     def __repr__(self) -> str:
         return f"<jit {self.function.__name__}{self.signature}>"
@@ -74,6 +74,7 @@ class JITFunction:
         """The same function, for another target."""
         other = copy.copy(self)
         other.target, other._made, other._families = target, {}, {}
+        forget_with_plugins(other, other._made, other._families)
         other.handle = pytorch.handle(other)
         vars(other).pop("read", None)
         return other
@@ -87,6 +88,8 @@ class JITFunction:
         sizes = {name: arguments.pop(name) for name in list(arguments) if name not in self.signature.parameters}
         return with_outputs(self.template.specialize(self._types(arguments, strict=False), sizes), self.out_idx)
 
+    get_tir = trace
+
     def compile(self, /, *args: Any, **kwargs: Any) -> JITKernel:
         """The kernel for these arguments, which are as for `trace`."""
         if self.template is None:
@@ -95,7 +98,7 @@ class JITFunction:
 
     def _kernel(self, program: Program) -> JITKernel:
         kernel = JITKernel(program, self.target, self.options)
-        return kernel.build() if kernel.target else kernel
+        return kernel.build() if kernel.requested_target else kernel
 
     def par_compile(
         self, configs: Iterable[Mapping[str, Any] | Sequence[Any]], num_workers: int | None = None
@@ -154,9 +157,9 @@ class JITFunction:
                 if strict or isinstance(error, BufferError):
                     raise ArgumentError(f"argument {name!r} cannot be a tensor: {error}", self.span) from None
                 continue
-            if view.dtype not in DTYPES:
+            if (dtype := stored_dtype(view.dtype)) is None:
                 raise ArgumentError(f"argument {name!r} has dtype {view.dtype}, which kernels do not have", self.span)
-            result[name] = TensorType(DTYPES[view.dtype], view.shape, view.strides)
+            result[name] = TensorType(dtype, view.shape, view.strides)
         return result
 
     def _find(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Made, list[Any]]:

@@ -6,7 +6,6 @@ import dataclasses
 import hashlib
 import itertools
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,7 +16,7 @@ from tilebridge.plugins.devices import Device, Function
 from tilebridge.runtime import destinations, pytorch
 from tilebridge.runtime.arrays import torch_dtype
 from tilebridge.runtime.compiler import Compiler, to_program
-from tilebridge.runtime.destinations import Destination
+from tilebridge.runtime.destinations import Destination, TargetName
 from tilebridge.runtime.dispatch import Dispatcher
 from tilebridge.runtime.pass_configs import to_options
 from tilebridge.runtime.signature import Signature
@@ -27,14 +26,26 @@ if TYPE_CHECKING:
     from tilebridge.runtime.profiler import Profiler, TensorSupplyType
 
 
-class Param(NamedTuple):
-    """A parameter as TileLang's `supply_prog` sees it. A run-time extent is -1, and a scalar has no shape."""
+class DTypeName(str):
+    """Equals the dtype's name, and PyTorch's object for it."""
 
-    dtype: Any
+    def __eq__(self, other: object) -> bool:
+        return str(self) == str(other).removeprefix("torch.")
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+
+class Param(NamedTuple):
+    """A parameter as TileLang's programs see it. A run-time extent is -1, and a scalar has no shape."""
+
+    dtype: DTypeName
     shape: list[int]
 
     def torch_dtype(self) -> Any:
-        return self.dtype
+        return torch_dtype(self.dtype)
 
 
 class Kernel:
@@ -42,19 +53,24 @@ class Kernel:
 
     def __init__(self, signature: Signature, target: str | None) -> None:
         self.signature = signature
-        self.target = target
+        self.requested_target = target
         self.handle = pytorch.handle(self)
         self._dispatcher = Dispatcher(signature, target, self._variant)
         # A class of its own makes the generated launcher the only frame of a call, and one that Dynamo can trace.
         kind = type(self)
         self.__class__ = type(kind.__name__, (kind,), {"__call__": self._dispatcher.generate()})
 
+    @property
+    def target(self) -> TargetName:
+        """The one that was asked for, or else "device"."""
+        return TargetName(self.requested_target or destinations.OF_ARGUMENTS)
+
     if TYPE_CHECKING:
 
         def __call__(self, *arguments: object, **named: object) -> Any: ...
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.signature} for {self.target or 'the device of its arguments'}>"
+        return f"<{type(self).__name__} {self.signature} for {self.requested_target or 'the device of its arguments'}>"
 
     def _variant(self, destination: Destination, guards: Guards, device: Device | None) -> Variant:
         raise NotImplementedError
@@ -111,14 +127,13 @@ class JITKernel(Kernel):
 
     @property
     def params(self) -> list[Param]:
-        """The dtypes are PyTorch's if that is imported."""
         shapes = [each.shape if isinstance(each, Buffer) else () for each in self.program.params]
         return [
             Param(
-                torch_dtype(param.dtype) if "torch" in sys.modules else param.dtype.numpy,
+                DTypeName(param.array_dtype),
                 [extent.low if extent.low == extent.high else -1 for extent in shape],
             )
-            for param, shape in zip(self.program.params, shapes, strict=True)
+            for param, shape in zip(self.signature.parameters, shapes, strict=True)
         ]
 
     def _variant(self, destination: Destination, guards: Guards, device: Device | None) -> Variant:
@@ -237,4 +252,4 @@ def compile(
     its arguments' device. `execution_backend`, `target_host` and `verbose` are TileLang's, and change nothing here.
     """
     kernel = JITKernel(with_outputs(to_program(func), out_idx), target, to_options(pass_configs, compile_flags))
-    return kernel.build() if kernel.target else kernel
+    return kernel.build() if kernel.requested_target else kernel

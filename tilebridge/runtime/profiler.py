@@ -24,6 +24,10 @@ if TYPE_CHECKING:
     from tilebridge.runtime.kernel import JITKernel
 
 
+_MOST_DRAWN = (1 << 22) - 3
+"""Larger inputs repeat, with this prime as their period: drawing them whole would take longer than timing them."""
+
+
 class HostTimer:
     """For a device whose launches have finished when they return."""
 
@@ -111,12 +115,36 @@ class TensorSupplyType(enum.Enum):
 def _supply(kind: TensorSupplyType, dtype: DType, count: int, random: np.random.Generator) -> Array:
     if kind in (TensorSupplyType.Zero, TensorSupplyType.One):
         return np.full(count, kind is TensorSupplyType.One).astype(dtype.numpy)
+    if count > _MOST_DRAWN:
+        return np.resize(_supply(kind, dtype, _MOST_DRAWN, random), count)
     if kind is TensorSupplyType.Integer or not dtype.is_float:
         low, high = (-2, 2) if dtype.is_float else dtype.limits
         return random.integers(max(low, -2), min(high, 2) + 1, count, np.int8).astype(dtype.numpy)
     if kind in (TensorSupplyType.Normal, TensorSupplyType.Randn):
         return random.standard_normal(count, np.float32).astype(dtype.numpy)
     return (2 * random.random(count, np.float32) - 1).astype(dtype.numpy)
+
+
+def make_array(
+    kind: TensorSupplyType,
+    device: Device,
+    dtype_name: str,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    random: np.random.Generator,
+) -> Any:
+    """A PyTorch tensor if that is imported."""
+    dtype = arrays.stored_dtype(dtype_name)
+    assert dtype
+    run = _supply(kind, dtype, arrays.footprint(shape, strides), random)
+    if (where := arrays.torch_device(device.place)) is not None:
+        tensor = sys.modules["torch"].from_numpy(run.view(np.uint8)).to(where).view(arrays.torch_dtype(dtype_name))
+        return tensor.as_strided(shape, strides)
+    if device.place == HOST:
+        return arrays.strided(run, shape, strides)
+    result = arrays.DeviceArray(device, dtype, shape, strides)
+    result.fill(run)
+    return result
 
 
 class Profiler:
@@ -137,28 +165,11 @@ class Profiler:
         slots = [(sizes or {}).get(needed.get(slot, ""), 0) for slot in range(signature.slot_count)]
         random = np.random.default_rng(0)
         return [
-            self._array(device, param.dtype, *param.layout(slots), random) if param.extents else slots[param.slot]
+            make_array(self.supply, device, param.array_dtype, *param.layout(slots), random)
+            if param.extents
+            else slots[param.slot]
             for param in signature.inputs
         ]
-
-    def _array(
-        self,
-        device: Device,
-        dtype: DType,
-        shape: tuple[int, ...],
-        strides: tuple[int, ...],
-        random: np.random.Generator,
-    ) -> Any:
-        run = _supply(self.supply, dtype, arrays.footprint(shape, strides), random)
-        if (where := arrays.torch_device(device.place)) is not None:
-            torch = sys.modules["torch"]
-            tensor = torch.from_numpy(run.view(np.uint8)).to(where).view(arrays.torch_dtype(dtype))
-            return tensor.as_strided(shape, strides)
-        if device.place == HOST:
-            return arrays.strided(run, shape, strides)
-        result = arrays.DeviceArray(device, dtype, shape, strides)
-        result.fill(run)
-        return result
 
     def assert_allclose(
         self,

@@ -17,11 +17,11 @@ from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tilebridge.core.ir.dtypes import DTYPES, boolean
+from tilebridge.core.ir.dtypes import boolean
 from tilebridge.plugins.devices import HOST
 from tilebridge.plugins.templates import TensorType
 from tilebridge.runtime import destinations
-from tilebridge.runtime.arrays import View, dtype_name, torch_device, torch_dtype
+from tilebridge.runtime.arrays import View, dtype_name, stored_dtype, torch_device, torch_dtype
 
 if TYPE_CHECKING:
     from tilebridge.runtime.kernel import Kernel
@@ -64,7 +64,7 @@ def is_fake(value: object) -> bool:
 
 def _schema_type(param: Parameter) -> str:
     if param.extents:
-        return f"Tensor(m{param.slot}!)" if param.written else "Tensor"
+        return f"Tensor(m{param.slot}!)" if param.written else "Tensor?" if param.optional else "Tensor"
     return "float" if param.dtype.is_float else "bool" if param.dtype is boolean else "SymInt"
 
 
@@ -100,12 +100,16 @@ def _fake_outputs(kernel: Kernel, inputs: Sequence[Any]) -> Any:
     """Checks the inputs as a call does. Their extents may be symbols."""
     torch, signature = sys.modules["torch"], kernel.signature
     pairs = list(zip(signature.inputs, inputs, strict=True))
-    views = {p.slot: View(t, 0, dtype_name(t), tuple(t.shape), t.stride(), HOST) for p, t in pairs if p.extents}
+    views = {
+        p.slot: View(t, 0, dtype_name(t), tuple(t.shape), t.stride(), HOST)
+        for p, t in pairs
+        if p.extents and t is not None
+    }
     slots = signature.match(views, {param.slot: value for param, value in pairs if not param.extents})
-    where = next((value.device for param, value in pairs if param.extents), None)
+    where = next((value.device for param, value in pairs if param.slot in views), None)
     where = where or torch_device(destinations.select(kernel.target, None)[1].place)
     outputs = [
-        torch.empty_strided(*param.layout(slots), dtype=torch_dtype(param.dtype), device=where)
+        torch.empty_strided(*param.layout(slots), dtype=torch_dtype(param.array_dtype), device=where)
         for param in signature.outputs
     ]
     return outputs if len(outputs) > 1 else next(iter(outputs), None)
@@ -136,6 +140,8 @@ def _fixed(value: Any) -> Any:
     if isinstance(value, tuple | list):
         items = [_fixed(item) for item in value]
         return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, str) and type(value) is not str and hasattr(value, "bits"):
+        return _DTYPE, type(value), value.name  # type: ignore[attr-defined]
     if isinstance(value, bool):
         return bool(value)
     if isinstance(value, int):
@@ -143,12 +149,15 @@ def _fixed(value: Any) -> Any:
     return torch.fx.experimental.symbolic_shapes.guard_scalar(value) if isinstance(value, float) else value
 
 
-_TENSOR = "tilebridge tensor"
+_TENSOR, _DTYPE = "tilebridge tensor", "tilebridge dtype"
 
 
 def _thawed(value: Any) -> Any:
     if isinstance(value, tuple) and value[:1] == (_TENSOR,):
-        return TensorType(DTYPES[value[1].removeprefix("torch.")], value[2], value[3])
+        dtype = stored_dtype(value[1].removeprefix("torch."))
+        return dtype and TensorType(dtype, value[2], value[3])
+    if isinstance(value, tuple) and value[:1] == (_DTYPE,):
+        return value[1](value[2])
     return value
 
 

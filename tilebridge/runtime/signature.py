@@ -16,12 +16,20 @@ from tilebridge.core.effects import Mode, accesses
 from tilebridge.core.errors import ArgumentError, ProgramError, Span
 from tilebridge.core.ir import Buffer, DType, Expr, Op, Program, SizeFacts, Sum, Var, is_op
 from tilebridge.core.ir.program import LARGEST_SIZE
+from tilebridge.core.ir.walk import buffers
 from tilebridge.runtime import records
 from tilebridge.runtime.arrays import View, dense_strides, describe
 from tilebridge.runtime.formulas import Formulas
 
 _LARGEST_DIVISOR = 16
 _INT32_MAX = (1 << 31) - 1
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Packed(Buffer):
+    """A tensor of bytes that encode another dtype. `arrays` names the dtypes of arguments; outputs get the first."""
+
+    arrays: tuple[str, ...] = ()
 
 
 def slots_of(program: Program) -> dict[Buffer | Var, int]:
@@ -42,6 +50,15 @@ class Parameter:
     extents: Formulas | None = None
     rank: int = 0
     written: bool = False
+    arrays: tuple[str, ...] = ()
+    """As in `Packed`."""
+    optional: bool = False
+    """No kernel uses it, so None will do."""
+
+    @property
+    def array_dtype(self) -> str:
+        """That of the PyTorch tensors made for it."""
+        return self.arrays[0] if self.arrays else self.dtype.name
 
     def error(self, message: str, hint: str = "") -> ArgumentError:
         return ArgumentError(f"argument {self.name!r} {message}", self.span, hint)
@@ -123,7 +140,8 @@ class Interface:
     def of(program: Program) -> Interface:
         slots, span, tensors = slots_of(program), program.span, program.tensors
         body = [stmt for kernel in program.kernels for stmt in kernel.body]
-        written = {access.buffer.storage for access in accesses(body) if access.mode is not Mode.READ}
+        written = {buffer.storage: False for buffer in buffers(body)}
+        written |= {access.buffer.storage: True for access in accesses(body) if access.mode is not Mode.READ}
         parameters = tuple(_parameter(param, slots, written, span) for param in program.params)
         scratch = tuple(_parameter(buffer, slots, written, span) for buffer in program.scratch)
 
@@ -142,7 +160,7 @@ class Interface:
             if slots[tensor] not in program.outputs
             for position, extent in enumerate(_extents(tensor))
             for var in sorted(extent.free, key=slots.__getitem__)
-            if _is_linear(extent, var)
+            if _is_linear(extent.args[0] if isinstance(tensor, Packed) and is_op(extent, Op.FLOORDIV) else extent, var)
         ]
         origins.sort(key=lambda origin: origin.position >= parameters[origin.tensor].rank)
         shaping = used(extent for buffer in (*tensors, *program.scratch) for extent in _extents(buffer))
@@ -183,7 +201,7 @@ class Signature:
 
     def match(self, views: Mapping[int, View], scalars: Mapping[int, int | float]) -> list[Any]:
         """Checks the inputs, which are keyed by slot. Returns the slots, with the sizes and scalars filled in."""
-        tensors = [(param, views[param.slot]) for param in self.inputs if param.extents]
+        tensors = [(param, views[param.slot]) for param in self.inputs if param.slot in views]
         for param, view in tensors:
             _check_kind(param, view)
         slots: list[Any] = [scalars.get(slot, 0) for slot in range(self.slot_count)]
@@ -206,6 +224,9 @@ class Signature:
             source = next((each for each in open_ if each.known <= known), None)
             if source is None:
                 break
+            if source.tensor not in views:
+                unfixed.add(source)
+                continue
             tensor, view = self.parameters[source.tensor], views[source.tensor]
             value, rank = _invert(source, tensor, (*view.shape, *view.strides)[source.position], slots), tensor.rank
             if value is None or (source.position >= rank and not _matters(view, source.position - rank)):
@@ -217,7 +238,7 @@ class Signature:
             origins.append(f"{names[source.size]} = {value} from {kind} of {tensor.name}")
         for size in self.sizes:
             if size.slot not in known:
-                if not any(source.size == size.slot and size.is_stride for source in unfixed):
+                if not any(s.size == size.slot and (size.is_stride or s.tensor not in views) for s in unfixed):
                     hint = "Use it alone as an extent of an input, or make it a scalar parameter."
                     raise ProgramError(f"no argument of {self} tells the size {size.name}", self.span, hint)
                 slots[size.slot] = self.likely(size)
@@ -236,14 +257,27 @@ def _extents(buffer: Buffer) -> tuple[Expr, ...]:
     return (*buffer.shape, *buffer.strides)
 
 
-def _parameter(holder: Buffer | Var, slots: Mapping[Any, int], written: set[Buffer], span: Span | None) -> Parameter:
+def _parameter(
+    holder: Buffer | Var, slots: Mapping[Any, int], written: Mapping[Buffer, bool], span: Span | None
+) -> Parameter:
+    """`written` has the buffers that are used."""
     if isinstance(holder, Var):
         return Parameter(holder.name, slots[holder], holder.dtype, span)
     if unknown := [var.name for extent in _extents(holder) for var in extent.free if var not in slots]:
         raise ProgramError(f"no argument tells the size {unknown[0]} of {holder.name}", holder.span or span)
     extents = Formulas.of(_extents(holder), slots)
-    slot, rank = slots[holder], len(holder.shape)
-    return Parameter(holder.name, slot, holder.dtype, holder.span or span, extents, rank, holder in written)
+    slot, rank, arrays = slots[holder], len(holder.shape), holder.arrays if isinstance(holder, Packed) else ()
+    return Parameter(
+        holder.name,
+        slot,
+        holder.dtype,
+        holder.span or span,
+        extents,
+        rank,
+        written.get(holder, False),
+        arrays,
+        holder not in written,
+    )
 
 
 def _is_linear(extent: Expr, var: Var) -> bool:
@@ -258,11 +292,12 @@ def _invert(source: Origin, tensor: Parameter, actual: int, slots: list[Any]) ->
     """The size that gives this extent, rounded down. None if the extent does not vary with it."""
     assert tensor.extents
     samples = []
-    for value in (1, 0):
+    step = 2 if tensor.arrays else 1
+    for value in (step, 0):
         slots[source.size] = value
         samples.append(tensor.extents.function(slots)[source.position])
     slope = samples[0] - samples[1]
-    return (actual - samples[1]) // slope if slope else None
+    return (actual - samples[1]) * step // slope if slope else None
 
 
 def _matters(view: View, axis: int) -> bool:
@@ -271,9 +306,9 @@ def _matters(view: View, axis: int) -> bool:
 
 
 def _check_kind(param: Parameter, view: View) -> None:
-    if view.dtype != param.dtype.name:
+    if view.dtype not in (param.dtype.name, *param.arrays):
         hint = "Arguments are never converted. Convert it first, or compile the kernel for its dtype."
-        raise param.error(f"has dtype {view.dtype}, but must have {param.dtype}", hint)
+        raise param.error(f"has dtype {view.dtype}, but must have {param.array_dtype}", hint)
     if len(view.shape) != param.rank:
         raise param.error(f"has rank {len(view.shape)} (shape {view.shape}), but must have rank {param.rank}")
     if param.written and not view.writable:

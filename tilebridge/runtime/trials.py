@@ -152,7 +152,7 @@ class Search:
                 self._add_opinion(trial, samples)
 
         rules, exclusive = dataclasses.replace(self.rules, executor=None), self.rules.executor.exclusive  # type: ignore[union-attr]
-        settings = kernel.target, kernel.options, rules, self.supply(kernel), exclusive
+        settings = kernel.requested_target, kernel.options, rules, self.supply(kernel), exclusive
         return functools.partial(_attempt_remotely, Parcel(kernel.program), *settings), finish
 
     def _farm_out(

@@ -70,7 +70,7 @@ IN_KERNEL = [
     ("A[t] = T.round(A[t], 'up')  # !", "no rounding mode 'up'"),
     ("A[t] = T.cast(t, 'float16', round='rz')  # !", "round='rz'"),
     ("A[t] = T.cast(t, 'real')  # !", "'real' is not a dtype"),
-    ("T.alloc_shared((4,), 'float4_e2m1fn')  # !", "float4_e2m1fn is not supported"),
+    ("T.alloc_shared((4,), 'float6_e2m3fn')  # !", "float6_e2m3fn is not supported"),
     ("A[t] = missing  # !", "NameError: name 'missing' is not defined"),
     ("T.copy(A[0], S, speed=3)  # !", "unexpected keyword argument 'speed'"),
     ("A[A[t]] = 1  # !", "`A[thread]` is a float"),
@@ -134,7 +134,7 @@ IN_KERNEL = [
     ("A[t] = T.dynamic('m')  # !", "no parameter gives a value to `m`"),
     ("T.const('m')  # !", "T.const belongs in a @tilebridge.jit function"),
     ("T.empty((4,))  # !", "T.empty is inside T.Kernel"),
-    ("T.tma_copy(A, S)  # !", "T.tma_copy is not supported"),
+    ("T.tcgen05_gemm(A, S)  # !", "T.tcgen05_gemm is not supported"),
     ("T.reduce_summ(F, S)  # !", "Did you mean T.reduce_sum?"),
     ("tilebridge.layout.make_volta_layout(S)  # !", "tilebridge.layout.make_volta_layout is not supported"),
 ]
@@ -230,7 +230,7 @@ def test_the_users_own_exceptions_pass_through():
 
 
 def test_an_unbuilt_name_can_be_probed():
-    assert not hasattr(T, "wgmma_gemm")
+    assert not hasattr(T, "tcgen05_gemm")
 
 
 def test_an_eager_mismatch_names_the_parameter():

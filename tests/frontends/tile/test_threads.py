@@ -137,7 +137,10 @@ def test_warp_reductions_count_only_the_threads_that_exist(launch, threads):
     assert_array_equal(out.T, [[(warp + 1).sum() << 32, warp[0] + 1, -warp[0]] for warp in warps])
 
 
-def test_barriers_and_thread_groups(launch):
+def test_barriers_and_thread_groups(launch, target):
+    if "hip" in target:
+        pytest.skip("AMD has no named barriers")
+
     @T.prim_func
     def kernel(Out: T.Tensor((2, 128), "int32")):
         with T.Kernel(1):

@@ -1,83 +1,37 @@
-"""Device memory for users with no array library, and timing by events."""
+"""CUDA's names for the calls behind device memory and events."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 from tilebridge.backends.cuda import driver
-from tilebridge.plugins.devices import Allocation, Device
+from tilebridge.plugins import drivers
+from tilebridge.plugins.devices import Device
 
 
-class _Handle:
-    """Owns an object of the driver. The driver frees what is left at exit."""
+class CudaDriver(drivers.Driver):
+    allocate, free = "cuMemAlloc", "cuMemFree"
+    upload, download, fill_words = "cuMemcpyHtoD", "cuMemcpyDtoH", "cuMemsetD32Async"
+    synchronise = "cuCtxSynchronize"
+    create_event, destroy_event, record_event = "cuEventCreate", "cuEventDestroy", "cuEventRecord"
+    await_event, milliseconds = "cuEventSynchronize", "cuEventElapsedTime"
 
-    def __init__(self, value: Any, release: Callable[[Any], None]) -> None:
-        self.value = value
-        weakref.finalize(self, release, value).atexit = False
+    def call(self, name: str, *arguments: object) -> Any:
+        return driver.call(name, *arguments)
 
-    @property
-    def address(self) -> int:
-        return int(self.value)
+    def current(self) -> contextlib.AbstractContextManager[None]:
+        return driver.current(self.ordinal)
 
-
-def _release(ordinal: int, function: str, value: Any) -> None:
-    # After a kernel's fault every call fails, and the user hears of it from a call of their own.
-    with contextlib.suppress(driver.DriverError), driver.current(ordinal):
-        driver.call(function, value)
+    def cache_bytes(self) -> int:
+        return driver.attribute(self.ordinal, "L2_CACHE_SIZE")
 
 
-class DeviceMemory:
+class DeviceMemory(drivers.DeviceMemory):
     def __init__(self, device: Device) -> None:
-        self.ordinal = device.place.ordinal
-
-    def allocate(self, size: int) -> Allocation:
-        with driver.current(self.ordinal):
-            pointer = driver.call("cuMemAlloc", size)
-        # cuMemFree waits for the work that uses the memory.
-        return _Handle(pointer, functools.partial(_release, self.ordinal, "cuMemFree"))
-
-    def upload(self, address: int, host_address: int, size: int) -> None:
-        self._copy("cuMemcpyHtoD", address, host_address, size)
-
-    def download(self, host_address: int, address: int, size: int) -> None:
-        self._copy("cuMemcpyDtoH", host_address, address, size)
-
-    def _copy(self, function: str, dest: int, source: int, size: int) -> None:
-        # A copy is ordered with the default stream alone, and one from pageable memory may return before it lands.
-        with driver.current(self.ordinal):
-            driver.call("cuCtxSynchronize")
-            driver.call(function, dest, source, size)
-            driver.call("cuCtxSynchronize")
+        super().__init__(CudaDriver(device))
 
 
-class EventTimer:
+class EventTimer(drivers.EventTimer):
     def __init__(self, device: Device) -> None:
-        self.device = device
-        self.ordinal = device.place.ordinal
-
-    def mark(self, stream: int) -> _Handle:
-        with driver.current(self.ordinal):
-            event = _Handle(
-                driver.call("cuEventCreate", 0), functools.partial(_release, self.ordinal, "cuEventDestroy")
-            )
-            driver.call("cuEventRecord", event.value, stream)
-        return event
-
-    def seconds(self, start: Any, end: Any) -> float:
-        with driver.current(self.ordinal):
-            driver.call("cuEventSynchronize", end.value)
-            return float(driver.call("cuEventElapsedTime", start.value, end.value)) / 1e3
-
-    @functools.cached_property
-    def _filler(self) -> tuple[Allocation, int]:
-        size = max(256 << 20, 4 * driver.attribute(self.ordinal, "L2_CACHE_SIZE"))
-        return DeviceMemory(self.device).allocate(size), size
-
-    def flush_cache(self, stream: int) -> None:
-        filler, size = self._filler
-        with driver.current(self.ordinal):
-            driver.call("cuMemsetD32Async", filler.address, 0, size // 4, stream)
+        super().__init__(CudaDriver(device))

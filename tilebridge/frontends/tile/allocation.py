@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
-import math
+from collections import Counter
 
 from tilebridge.core import ir
 from tilebridge.core.ir import Space
 from tilebridge.frontends.tile import dtypes, values
-from tilebridge.frontends.tile.buffers import Tile, Variable, shape_text
+from tilebridge.frontends.tile.buffers import CodedTensor, Tile, Variable, shape_text
 from tilebridge.frontends.tile.builder import current
 from tilebridge.frontends.tile.declarations import declaration, extents_of
 from tilebridge.frontends.tile.positions import here, invalid, unsupported
@@ -27,6 +26,13 @@ def allocate(name: str, space: Space, shape: object, dtype: object) -> Tile:
     extents = [values.static(values.index(extent), f"the shape of {name}") for extent in extents_of(shape)]
     if any(extent < 1 for extent in extents):
         raise invalid(f"{name} has the shape {extents}", "Every extent must be at least 1.")
+    if not isinstance(dtype, dtypes.dtype):
+        from tilebridge.frontends.tile.vectors import VectorTile, VectorType
+
+        if vector := VectorType.named(dtype):
+            return VectorTile(
+                allocate(name, space, [*extents, vector.lanes], vector.element).buffer, vector.element, launch
+            )
     kind = dtypes.dtype(dtype)
     return Tile(ir.Buffer.dense(name, kind.stored, space, extents, here()), kind, launch)
 
@@ -76,18 +82,38 @@ def alloc_global(shape: object, dtype: object = "float32", scope: str = "global"
     if any(extent.reads_memory or not extent.free.isdisjoint(builder.homes) for extent in tile.buffer.shape):
         raise invalid(f"the shape of {tile!r} is not known at the launch", "Build it from sizes and scalar parameters.")
     builder.check_visible(tile.buffer.shape, span)
-    builder.scratch.append(tile.buffer)
+    builder.scratch.append(tile.memory)
     return tile
+
+
+def alloc_buffer(shape: object, dtype: object = "float32", scope: str = "global") -> Tile:
+    """TVM's name for every allocation."""
+    return alloc_global(shape, dtype) if scope == "global" else alloc_shared(shape, dtype, scope)
 
 
 def fits_in(view: ir.Buffer, base: ir.Buffer) -> bool | None:
     """Whether a dense view takes exactly the bytes of `base` (True), fewer (False), or perhaps more (None)."""
-    sides = []
-    for buffer in (view, base):
-        symbolic = sorted((e for e in buffer.shape if not isinstance(e, ir.Const)), key=lambda extent: extent.order)
-        sides.append((symbolic, buffer.dtype.bits * math.prod(e.low for e in buffer.shape if isinstance(e, ir.Const))))
-    (view_sizes, view_bits), (base_sizes, base_bits) = sides
+    (view_sizes, view_bits), (base_sizes, base_bits) = _factors(view), _factors(base)
     return view_bits == base_bits if view_sizes == base_sizes and view_bits <= base_bits else None
+
+
+def _factors(buffer: ir.Buffer) -> tuple[Counter[ir.Expr], int]:
+    """Its size in bits, as a product of symbols and a number."""
+    symbols, number, pending = Counter[ir.Expr](), buffer.dtype.bits, list(buffer.shape)
+    while pending:
+        factor = pending.pop()
+        if isinstance(factor, ir.Const):
+            number *= factor.low
+        elif ir.is_op(factor, ir.Op.CAST) and factor.dtype is ir.INDEX and factor.args[0].dtype.is_integer:
+            pending += factor.args
+        elif ir.is_op(factor, ir.Op.MUL) or (
+            isinstance(factor, ir.Sum) and len(factor.args) == 1 and not factor.constant
+        ):
+            pending += factor.args
+            number *= factor.factors[0] if isinstance(factor, ir.Sum) else 1
+        else:
+            symbols[factor] += 1
+    return symbols, number
 
 
 def check_viewable(tile: object, what: str, dense: bool = True) -> Tile:
@@ -105,11 +131,17 @@ def view(src: object, shape: object = None, dtype: object = None, *, strides: ob
     if builder.launch is not None and tile in builder.launch.placements:
         raise unsupported(f"{tile.name} has a layout, so it cannot be viewed", "Remove the layout, or the view.")
     declared = declaration(tile.shape if shape is None else shape, dtype or tile.dtype, strides)
-    made = declared.make(builder.take_name(f"{tile.name}_view"), here()).buffer
-    buffer = dataclasses.replace(made, space=tile.buffer.space, base=tile.buffer.storage)
-    if strides is None and not fits_in(buffer, tile.buffer):
-        message = f"{declared.dtype} {shape_text(buffer.shape)} is not the size of {tile!r} of {tile.dtype}"
+    made, is_tensor = declared.make(builder.take_name(f"{tile.name}_view"), here()), tile.buffer.space is Space.GLOBAL
+    if not is_tensor and declared.dtype != tile.dtype and (declared.dtype.code or tile.dtype.code):
+        hint = "View the tensor before copying it, or use T.reinterpret on the elements."
+        raise unsupported(f"a {tile.scope()} buffer of {tile.dtype} cannot be viewed as {declared.dtype}", hint)
+    own = made.memory if is_tensor else made.buffer
+    buffer = ir.Buffer(own.name, own.dtype, tile.buffer.space, own.shape, own.strides, own.span, tile.memory.storage)
+    if strides is None and not fits_in(buffer, tile.memory):
+        message = f"{declared.dtype} {shape_text(declared.extents)} is not the size of {tile!r} of {tile.dtype}"
         raise invalid(message, "A view must have the same number of bytes.")
+    if is_tensor and declared.dtype.code:
+        return CodedTensor(made.buffer, declared.dtype, buffer)
     return Tile(buffer, declared.dtype, tile.owner)
 
 

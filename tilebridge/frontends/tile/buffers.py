@@ -9,6 +9,7 @@ from tilebridge.core import ir
 from tilebridge.core.ir import Op, Space, walk
 from tilebridge.frontends.tile import dtypes, values
 from tilebridge.frontends.tile.builder import Launch, current
+from tilebridge.frontends.tile.packing import HalfStore
 from tilebridge.frontends.tile.positions import here, invalid, unsupported
 from tilebridge.frontends.tile.values import Value
 
@@ -39,6 +40,16 @@ class Tile:
     def whole(self) -> Box:
         return Box(self, (ir.ZERO,) * len(self.buffer.shape), self.buffer.shape)
 
+    @property
+    def memory(self) -> ir.Buffer:
+        """The buffer that statements name."""
+        return self.buffer
+
+    @property
+    def data(self) -> Tile:
+        """`T.Tensor(shape, dtype, tile.data)` is a view."""
+        return self
+
     def scope(self) -> str:
         return {Space.FRAGMENT: "local.fragment"}.get(self.buffer.space, self.buffer.space.value)
 
@@ -57,12 +68,12 @@ class Tile:
 
     def read(self, indices: Indices) -> ir.Expr:
         buffer, indices, inside = self.locate(indices)
-        return ir.select(inside, ir.load(buffer, indices), 0)
+        return ir.select(inside, ir.load(buffer, indices), self.touch().safe_values.get(self, 0))
 
     def write(self, indices: Indices, value: object) -> None:
         builder = current()
         buffer, indices, inside = self.locate(indices)
-        store = ir.Store(buffer, indices, values.convert(value, buffer.dtype), span=here())
+        store = ir.Store(buffer, indices, self.dtype(value).expr, span=here())
         builder.check_visible([store.value], store.span)
         builder.emit(store if inside is ir.TRUE else ir.If(inside, (store,)))
 
@@ -90,6 +101,33 @@ class Tile:
 
     def __repr__(self) -> str:
         return f"{self.name} {shape_text(self.buffer.shape)}"
+
+
+class CodedTensor(Tile):
+    """A tensor of bit patterns. `buffer` gives its shape in elements and is no part of the program, which has bytes."""
+
+    def __init__(self, buffer: ir.Buffer, dtype: dtypes.dtype, memory: ir.Buffer) -> None:
+        super().__init__(buffer, dtype)
+        self._memory = memory
+
+    @property
+    def memory(self) -> ir.Buffer:
+        return self._memory
+
+    def pattern(self, indices: Indices) -> ir.Expr:
+        self.touch()
+        if self.dtype.bits == 8:
+            return self.memory[indices]
+        return self.memory[*indices[:-1], indices[-1] // 2] >> ir.cast(indices[-1] % 2 * 4, self.memory.dtype) & 15
+
+    def read(self, indices: Indices) -> ir.Expr:
+        assert self.dtype.code
+        return self.dtype.code.decode(self.pattern(indices))
+
+    def write(self, indices: Indices, value: object) -> None:
+        self.touch()
+        store = ir.Store if self.dtype.bits == 8 else HalfStore
+        current().emit(store(self.memory, indices, values.pattern(value, self.dtype)))
 
 
 def shape_text(extents: Sequence[ir.Expr]) -> str:
@@ -152,12 +190,19 @@ class Box:
     @property
     def is_region(self) -> bool:
         """Whether a tile statement can name it."""
-        return self.tile not in self.tile.touch().placements and all(isinstance(e, ir.Const) for e in self.extents)
+        return self._is_plain and not self.dtype.code
+
+    @property
+    def _is_plain(self) -> bool:
+        is_static = all(isinstance(extent, ir.Const) for extent in self.extents)
+        return is_static and self.tile not in self.tile.touch().placements and self.tile.memory is self.tile.buffer
 
     def region(self, what: str) -> ir.Region:
-        if not self.is_region or self.space is Space.LOCAL:
+        if not self._is_plain or self.space is Space.LOCAL:
             hint = "T.copy it to a shared or fragment buffer first."
-            raise unsupported(f"{what} cannot take {self!r}: it is local, dynamic in size, or has a layout", hint)
+            raise unsupported(
+                f"{what} cannot take {self!r}: it is local, packed, dynamic in size, or has a layout", hint
+            )
         return ir.Region(self.tile.buffer, self.origin, tuple(extent.low for extent in self.extents))
 
     def element(self, position: Sequence[ir.Expr]) -> Indices:
@@ -182,6 +227,10 @@ class Element(Value):
         super().__init__(tile.read(indices))
         self.tile = tile
         self._indices = [Value(item) for item in indices]
+
+    @property
+    def dtype(self) -> dtypes.dtype:
+        return self.tile.dtype if self.tile.dtype.code else super().dtype
 
     @property
     def indices(self) -> Indices:

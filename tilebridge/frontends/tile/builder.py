@@ -63,6 +63,12 @@ class Launch:
     band: int = 0
     touched: set[Tile] = field(default_factory=set)
     placements: dict[Tile, Placement] = field(default_factory=dict)
+    safe_values: dict[Tile, ir.Expr] = field(default_factory=dict)
+    """What a load outside a tensor gives, where that is not 0."""
+    random: tuple[Tile, Tile] | None = None
+    all_reducer: object = None
+    sources: list[str] = field(default_factory=list)
+    """For `T.call_extern`."""
 
     @property
     def threads(self) -> int:

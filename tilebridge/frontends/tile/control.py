@@ -139,12 +139,13 @@ class ForLoop(Loop):
         if isinstance(iterable, range) and builder.launch is not None:
             iterable = serial(iterable.start, iterable.stop, iterable.step)
         if isinstance(iterable, Domain):
-            if names and len(names) not in (1, len(iterable.extents)):
+            if names and not iterable.coordinates and len(names) not in (1, len(iterable.extents)):
                 message = f"the loop has {len(iterable.extents)} extents but {len(names)} variables"
                 raise invalid(message, "Name one variable for each extent.")
             self.nest = Nest(iterable, names)
             self.block = self.nest.block
             position = [values.index(item) for item in self.nest.position]
+            position = iterable.coordinates(position[0]) if iterable.coordinates else position
             self.items = [Unpackable(position[0].expr, True) if len(position) == 1 else tuple(position)]
 
     def breaks(self) -> bool:

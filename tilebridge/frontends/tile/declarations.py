@@ -8,12 +8,14 @@ from typing import Any
 
 from tilebridge.core import ir
 from tilebridge.core.errors import Span
+from tilebridge.core.ir.dtypes import uint8
 from tilebridge.core.ir.program import LARGEST_SIZE
 from tilebridge.frontends.tile import dtypes, values
-from tilebridge.frontends.tile.buffers import Tile
+from tilebridge.frontends.tile.buffers import CodedTensor, Tile
 from tilebridge.frontends.tile.builder import current
 from tilebridge.frontends.tile.positions import here, invalid, unsupported
 from tilebridge.frontends.tile.values import Value
+from tilebridge.runtime.signature import Packed
 
 HIGHEST_RANK = 16
 
@@ -41,10 +43,28 @@ class Declaration:
         buffer = ir.Buffer.dense(name, self.dtype.stored, ir.Space.GLOBAL, self.extents, span)
         if self.pitches is not None:
             buffer = ir.Buffer(name, buffer.dtype, buffer.space, buffer.shape, self.pitches, span)
-        return Tile(buffer, self.dtype)
+        return (
+            CodedTensor(buffer, self.dtype, _as_bytes(buffer, self.dtype))
+            if self.dtype.code
+            else Tile(buffer, self.dtype)
+        )
+
+
+def _as_bytes(tensor: ir.Buffer, dtype: dtypes.dtype) -> Packed:
+    assert dtype.code
+    shape, strides = tensor.shape, tensor.strides
+    if dtype.bits == 4:
+        halved = (*shape[-1:], *strides[:-1])
+        if strides[-1:] != (ir.ONE,) or any(isinstance(each, ir.Const) and each.low % 2 for each in halved):
+            hint = "Two elements share a byte: make its last extent even, and its rows contiguous."
+            raise unsupported(f"{tensor.name} of {dtype} has rows that are not whole bytes", hint)
+        shape, strides = (*shape[:-1], shape[-1] // 2), (*(stride // 2 for stride in strides[:-1]), ir.ONE)
+    return Packed(tensor.name, uint8, tensor.space, shape, strides, tensor.span, arrays=dtype.code.arrays)
 
 
 def declaration(shape: object, dtype: object, strides: object = None) -> Declaration:
+    if dtype is Pointer:
+        raise unsupported("a tensor of T.ptr is not supported", "Stack the tensors in one, and pass offsets.")
     extents = extents_of(shape)
     pitches = None if strides is None else extents_of(strides, "a stride")
     if any(extent.high < 0 for extent in extents):
@@ -58,8 +78,12 @@ def declaration(shape: object, dtype: object, strides: object = None) -> Declara
 class TensorKind:
     """`T.Tensor` and its like. Square brackets mean the same as a call."""
 
-    def __call__(self, shape: object, dtype: object = "float32", *, strides: object = None) -> Any:
-        return declaration(shape, dtype, strides)
+    def __call__(self, shape: object, dtype: object = "float32", data: object = None, *, strides: object = None) -> Any:
+        if data is None:
+            return declaration(shape, dtype, strides)
+        from tilebridge.frontends.tile.allocation import view
+
+        return view(data, shape, dtype, strides=strides)
 
     def __getitem__(self, key: object) -> Any:
         items = key if isinstance(key, tuple) else (key,)
@@ -83,6 +107,26 @@ class Ref:
 
     def __class_getitem__(cls, dtype: object) -> type[Ref]:
         return cls
+
+
+class Pointer:
+    """`T.ptr` annotates a parameter whose type `T.make_tensor` gives later. The body gets an instance."""
+
+    def __init__(self, name: str = "") -> None:
+        self.name = name
+
+
+def make_tensor(ptr: object, shape: object, dtype: object = "float32", strides: object = None) -> Any:
+    """Declares the tensor behind a `T.ptr` parameter."""
+    if isinstance(ptr, Tile):
+        return TensorKind()(shape, dtype, ptr, strides=strides)
+    if not isinstance(ptr, Pointer):
+        hint = "Pass each tensor as a parameter, or stack them in one and pass offsets."
+        raise unsupported("T.make_tensor of a computed address is not supported", hint)
+    signature = current().signature
+    if ptr.name in signature.params:
+        raise unsupported(f"{ptr.name} is declared twice", "Make the second tensor with T.view.")
+    return signature.declare(ptr.name, declaration(shape, dtype, strides), here())
 
 
 def _split(names: str) -> list[str]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from tilebridge.core.ir import DType
 from tilebridge.core.ir.dtypes import DTYPES
+from tilebridge.frontends.tile.codes import CODES, Code
 from tilebridge.frontends.tile.positions import invalid, unsupported
 
 if TYPE_CHECKING:
@@ -23,8 +24,9 @@ _ALIASES = {
     "uint": "uint32",
     "long": "int64",
     "float8_e4m3": "float8_e4m3fn",
+    "float4_e2m1fn_x2": "float4_e2m1fn",
 }
-_STORED_AS = {**DTYPES, "tfloat32": DTYPES["float32"]}
+_STORED_AS = {**DTYPES, "tfloat32": DTYPES["float32"], **{name: code.wide for name, code in CODES.items()}}
 UNBUILT_PREFIXES = ("float", "bfloat", "tfloat", "int", "uint", "handle")
 
 
@@ -49,7 +51,7 @@ class dtype(str):
     (True, 8)
     """
 
-    __slots__ = ()
+    name: str
 
     def __new__(cls, source: object) -> dtype:
         if isinstance(source, dtype):
@@ -61,12 +63,19 @@ class dtype(str):
             if name.startswith(UNBUILT_PREFIXES):
                 raise unsupported(f"the dtype {name} is not supported", hint)
             raise invalid(f"{source!r} is not a dtype", hint)
-        return super().__new__(cls, name)
+        made = super().__new__(cls, name)
+        made.name = name
+        return made
 
     def __call__(self, value: object) -> Value:
-        from tilebridge.frontends.tile.values import Value, convert
+        from tilebridge.frontends.tile.values import Coded, Value, convert, pattern
 
-        return Value(convert(value, self.stored))
+        return Coded(pattern(value, self), self) if self.code else Value(convert(value, self.stored))
+
+    @property
+    def code(self) -> Code | None:
+        """For a dtype whose values are held in a wider one."""
+        return CODES.get(self)
 
     @property
     def stored(self) -> DType:
@@ -74,16 +83,18 @@ class dtype(str):
 
     @property
     def bits(self) -> int:
-        return self.stored.bits
+        return (self.code or self.stored).bits
 
     @property
     def bytes(self) -> int:
-        return self.stored.bytes
+        return -(-self.bits // 8)
 
     itemsize = bytes
+
+    lanes = 1
 
     def as_numpy(self) -> np.dtype[Any]:
         return self.stored.numpy
 
     def as_torch(self) -> Any:
-        return getattr(importlib.import_module("torch"), self.stored.name)
+        return getattr(importlib.import_module("torch"), self.code.arrays[0] if self.code else self.stored.name)

@@ -16,7 +16,14 @@ from tilebridge.core import ir
 from tilebridge.core.errors import ArgumentError, ProgramError, Span, TileError
 from tilebridge.core.ir import linear, walk
 from tilebridge.frontends.tile import dtypes, values
-from tilebridge.frontends.tile.declarations import Declaration, StridedKind, TensorKind, declaration, size_variable
+from tilebridge.frontends.tile.declarations import (
+    Declaration,
+    Pointer,
+    StridedKind,
+    TensorKind,
+    declaration,
+    size_variable,
+)
 from tilebridge.frontends.tile.positions import here
 from tilebridge.frontends.tile.signatures import Signature
 from tilebridge.frontends.tile.source import Source, parse
@@ -56,7 +63,7 @@ class _Undeclared:
 def _described(argument: object) -> TensorType | None:
     if not isinstance(argument, Declaration):
         return argument if isinstance(argument, TensorType) else None
-    buffer = argument.make("", here()).buffer
+    buffer = argument.make("", here()).memory
     return TensorType(buffer.dtype, buffer.extents, tuple(stride.high for stride in buffer.strides))
 
 
@@ -93,8 +100,11 @@ class _EagerSignature(Signature):
         if len(declared.extents) != len(given.shape):
             message = f"{name} must have {len(declared.extents)} axes, but has the shape {given.shape}"
             raise ArgumentError(message, span, "Reshape the argument, or change the annotation.")
-        self.equations += zip(declared.extents, given.shape, strict=True)
-        self.equations += zip(declared.pitches or (), given.strides, strict=False)
+        shape, strides = given.shape, given.strides
+        if declared.dtype.bits == 4 and shape:  # Its argument counts bytes.
+            shape, strides = (*shape[:-1], 2 * shape[-1]), (*(2 * stride for stride in strides[:-1]), strides[-1])
+        self.equations += zip(declared.extents, shape, strict=True)
+        self.equations += zip(declared.pitches or (), strides, strict=False)
         while self._solve_one():
             if all(symbol.name in self.sizes for symbol in self.symbols):
                 raise _Solved
@@ -193,7 +203,9 @@ def template_of(function: Callable[..., object]) -> EagerTemplate | None:
     if (definition := parse(source.function.__code__)) is None:
         return None
     annotations = _signature_annotations(source)
-    tensors = {name for name, kind in annotations.items() if isinstance(kind, Declaration | TensorKind)}
+    tensors = {
+        name for name, kind in annotations.items() if isinstance(kind, Declaration | TensorKind) or kind is Pointer
+    }
     scalars = {name for name, kind in annotations.items() if isinstance(kind, dtypes.dtype)}
     nodes = list(_own_nodes(definition))
     launches = any(isinstance(node, ast.withitem) and _last_name(node.context_expr) == "Kernel" for node in nodes)

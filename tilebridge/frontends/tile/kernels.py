@@ -7,8 +7,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tilebridge.core import ir
+from tilebridge.core.ir import walk
 from tilebridge.frontends.tile import values
 from tilebridge.frontends.tile.builder import Launch, Role, current
+from tilebridge.frontends.tile.grid_sync import split
+from tilebridge.frontends.tile.interleaving import merge_roles
+from tilebridge.frontends.tile.packing import by_atomics
 from tilebridge.frontends.tile.positions import here, invalid, unsupported
 from tilebridge.frontends.tile.values import Value
 
@@ -37,8 +41,9 @@ class Kernel:
         is_cpu: bool = False,
         name: str | None = None,
     ) -> None:
-        if prelude or cluster_dims not in (None, 1, (1, 1, 1), [1, 1, 1]):
-            raise unsupported("T.Kernel does not support `prelude` or `cluster_dims`", "Remove the keyword.")
+        if cluster_dims not in (None, 1, (1, 1, 1), [1, 1, 1]):
+            raise unsupported("T.Kernel does not support `cluster_dims`", "Remove the keyword.")
+        self.sources = [prelude] if prelude else []
         counts = threads if isinstance(threads, tuple | list) else (128 if threads is None else threads,)
         self.thread_extents = tuple(values.static(count, "the number of threads") for count in counts)
         if len(blocks) > 3 or not 1 <= len(counts) <= 3:
@@ -62,7 +67,7 @@ class Kernel:
             ir.Var.below(builder.take_name(f"b{axis}"), n) for axis, n in zip("xyz", self.grid, strict=False)
         )
         thread = ir.Var.below("thread", math.prod(self.thread_extents))
-        builder.launch = Launch(self.grid, blocks, self.thread_extents, thread)
+        builder.launch = Launch(self.grid, blocks, self.thread_extents, thread, sources=list(self.sources))
         builder.open(Role.KERNEL, (*blocks, thread))
         return Unpackable(blocks[0], is_index=True) if len(blocks) == 1 else tuple(map(values.index, blocks))
 
@@ -71,11 +76,11 @@ class Kernel:
             builder = current()
             launch, builder.launch = builder.kernel("T.Kernel"), None
             name = self.name or (f"{builder.name}_{len(builder.kernels)}" if builder.kernels else builder.name)
-            body = builder.close()
+            body = merge_roles(walk.transform(builder.close(), by_atomics), launch.thread)
             kernel = ir.Kernel(
                 name, self.grid, launch.blocks, launch.threads, launch.thread, body, self.span, launch.band
             )
-            builder.kernels.append(kernel)
+            builder.kernels += split(kernel, builder.scratch)
 
 
 def _along(items: Sequence[Any], dim: int, beyond: object) -> Any:
@@ -92,6 +97,16 @@ def get_thread_binding(dim: int = 0) -> Value:
     launch = current().kernel("T.get_thread_binding")
     extent = get_thread_extent(dim)
     return values.index(launch.thread // math.prod(launch.thread_extents[:dim]) % extent)
+
+
+def thread_binding(start: object, stop: object = None, thread: str = "", annotations: object = None) -> Value:
+    """TVM's spelling of a thread's id. A `for` over it runs once."""
+    dim = {f"threadIdx.{axis}": dim for dim, axis in enumerate("xyz")}.get(thread)
+    bounds = [values.static(bound, "a thread axis") for bound in ((0, start) if stop is None else (start, stop))]
+    if dim is None or bounds != [0, get_thread_extent(dim)]:
+        hint = 'It takes 0, the extent given to T.Kernel, and thread="threadIdx.x", .y or .z.'
+        raise unsupported(f"T.thread_binding cannot bind {bounds} to {thread!r}", hint)
+    return Unpackable(get_thread_binding(dim).expr, is_index=True)
 
 
 def get_block_extent(dim: int = 0) -> int | Value:

@@ -25,6 +25,11 @@ class LayoutHint:
     def __init__(self, *args: object, **keywords: object) -> None:
         pass
 
+    def _derived(self, *args: object, **keywords: object) -> LayoutHint:
+        return LayoutHint()
+
+    repeat = replicate = condense_rep_var = _derived
+
 
 class Layout(LayoutHint):
     """`forward_fn` maps an element's indices within `shape` to its indices in memory."""
@@ -58,7 +63,7 @@ def _extent(mapped: ir.Expr, sizes: Mapping[ir.Expr, ir.Expr]) -> ir.Expr:
 
 def _place(tile: Tile, layout: object) -> Placement:
     tensor = check_viewable(tile, "A layout").buffer
-    if not isinstance(layout, Layout):
+    if not isinstance(layout, Layout) or tile.dtype.code:
         raise unsupported(f"the tensor {tile.name} cannot take this kind of layout", "Give it a T.Layout, or none.")
     if layout.extents != tensor.shape:
         message = f"the layout is for the shape {shape_text(layout.extents)}, not for {tile!r}"
@@ -84,3 +89,16 @@ def annotate_layout(layout_map: Mapping[object, object]) -> None:
             if tile in launch.touched:
                 raise invalid(f"{tile.name} gets its layout after its first use", "Move this to the kernel's start.")
             launch.placements[tile] = _place(tile, layout)
+
+
+def annotate_safe_value(safe_value_map: Mapping[object, object]) -> None:
+    """Has loads outside these tensors give a value other than 0, for the current kernel."""
+    launch = current().kernel("T.annotate_safe_value")
+    for key, value in safe_value_map.items():
+        tile = check_viewable(key, "T.annotate_safe_value", dense=False)
+        if tile in launch.touched or tile.dtype.code:
+            hint = "Give it at the kernel's start, to a tensor whose dtype has whole bytes."
+            raise unsupported(f"{tile.name} cannot take a safe value here", hint)
+        axes = tuple(ir.Var.below(f"axis{axis}", extent) for axis, extent in enumerate(tile.buffer.shape))
+        launch.placements.setdefault(tile, Placement(tile.buffer, tile.buffer, axes, axes))
+        launch.safe_values[tile] = tile.dtype(value).expr

@@ -6,12 +6,14 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tilebridge.core import ir
 from tilebridge.core.errors import Span
 from tilebridge.core.ir import Space, walk
-from tilebridge.frontends.tile import values
+from tilebridge.frontends.tile import scalars, values
 from tilebridge.frontends.tile.builder import Role, current
+from tilebridge.frontends.tile.packing import HalfStore, in_pairs
 from tilebridge.frontends.tile.positions import here, invalid
 
 
@@ -25,6 +27,8 @@ class Domain:
     parallel: bool = False
     unroll: bool = False
     stages: int | None = None
+    coordinates: Callable[[values.Value], list[values.Value]] | None = None
+    """Turns a single axis into what the loop's variables get."""
 
     def __iter__(self) -> Iterator[values.Value]:
         hint = "Use it in a `for` statement of a kernel, and put @T.macro on a helper that holds such a loop."
@@ -52,6 +56,10 @@ class Nest:
         """`skips` says that the body holds a `continue`."""
         body, domain = self.builder.close(), self.domain
         self.builder.check_visible(domain.extents, self.span)
+        if not skips:
+            last, extent, body = in_pairs(self.vars[-1], domain.extents[-1], body)
+            self.vars = (*self.vars[:-1], last)
+            domain = self.domain = dataclasses.replace(domain, extents=(*domain.extents[:-1], extent))
         if domain.parallel and skips:
             body = (ir.For(ir.Var.below("once", 1), ir.ONE, body, span=self.span),)
         if domain.parallel and not self._is_private(body):
@@ -61,7 +69,9 @@ class Nest:
 
     def _is_private(self, body: ir.Body) -> bool:
         """Whether it only fills local arrays, and from no fragment. Every thread then needs every iteration."""
-        effects = [stmt for stmt in walk.statements(body) if isinstance(stmt, ir.Store | ir.Atomic | ir.Print)]
+        effects = [
+            stmt for stmt in walk.statements(body) if isinstance(stmt, ir.Store | ir.Atomic | ir.Print | HalfStore)
+        ]
         filled = [stmt.buffer for stmt in effects if isinstance(stmt, ir.Store) and stmt.buffer.space is Space.LOCAL]
         if len(filled) < len(effects) or all(buffer.size == 1 for buffer in filled):
             return False
@@ -170,3 +180,23 @@ def Pipelined(
     if stages < 0:
         raise invalid(f"num_stages is {stages}", "Give a positive number, or 0 to let the compiler choose.")
     return dataclasses.replace(_range(start, stop, None), stages=stages, unroll=unroll)
+
+
+def Persistent(
+    domain: Sequence[Any], wave_size: Any, index: Any, group_size: Any = 8, num_stages: int = 0, **hints: object
+) -> Domain:
+    """Every `wave_size`th point of a box from the `index`th. They go by groups of `group_size` on the last axis."""
+    *outer, last = domain
+    rows, group = math.prod(outer), scalars.max(scalars.min(group_size or 1, last), 1)
+
+    def coordinates(position: values.Value) -> list[values.Value]:
+        if not outer:
+            return [position]
+        first, within = position // (rows * group) * group, position % (rows * group)
+        is_even = isinstance(last, int) and isinstance(group, int) and last % group == 0
+        width = group if is_even else scalars.max(scalars.min(group, last - first), 1)
+        return [*scalars.index_to_coordinates(within // width, outer), first + within % width]
+
+    return dataclasses.replace(
+        _range(index, rows * last, wave_size), stages=num_stages or None, coordinates=coordinates
+    )

@@ -115,7 +115,7 @@ def scan(
     current().emit(ir.Scan(_regions(inputs), _regions(outputs), axis, combiner, bool(reverse)))
 
 
-def _identity(kind: str, result: DType) -> Value:
+def identity_of(kind: str, result: DType) -> Value:
     """Its dtype is the one to compute in: that of the result, but narrow floats add up in float32."""
     if kind.startswith("bit") and result.is_float:
         raise invalid(f"a {kind} reduction needs integers, not {result}", "Use T.view to reach a float's bits.")
@@ -155,7 +155,7 @@ def reduce(
     if kind not in COMBINE:
         raise invalid(f"there is no reduction {kind!r}", f"The kinds are {', '.join(COMBINE)}, abssum and absmax.")
     combine = _keeping_nan(COMBINE[kind]) if nan_propagate else COMBINE[kind]
-    fold(source, dest, dim, combine, _identity(kind, dest.dtype.stored), clear)
+    fold(source, dest, dim, combine, identity_of(kind, dest.dtype.stored), clear)
 
 
 def _reduction(kind: str) -> Callable[..., None]:
@@ -179,7 +179,7 @@ def _prefix(kind: str) -> Callable[..., None]:
         src: object, dst: object = None, dim: object = 0, reverse: bool = False, annotations: object = None
     ) -> None:
         dest = as_box(src if dst is None else dst, "A scan")
-        scan(src, dest, dim, COMBINE[kind], _identity(kind, dest.dtype.stored), reverse)
+        scan(src, dest, dim, COMBINE[kind], identity_of(kind, dest.dtype.stored), reverse)
 
     prefix.__qualname__ = f"T.cum{kind}"
     return prefix

@@ -14,7 +14,7 @@ import numpy as np
 
 from tilebridge.core import ir
 from tilebridge.core.ir import Op
-from tilebridge.core.ir.dtypes import int32
+from tilebridge.core.ir.dtypes import int32, uint8
 from tilebridge.frontends.tile import dtypes, values
 from tilebridge.frontends.tile.buffers import snapshot
 from tilebridge.frontends.tile.builder import current
@@ -152,54 +152,53 @@ def Not(a: object) -> Value:
     return Value(~values.condition(a))
 
 
-def cast(value: object, dtype: object, round: str = "", sat: bool = True) -> Value:
-    if round not in ("", "rn") or not sat:
+def cast(value: object, dtype: Any, round: str = "", sat: bool = True, rbits: object = None) -> Any:
+    if round not in ("", "rn") or not sat or rbits is not None:
         raise unsupported(f"T.cast does not support round={round!r}, sat={sat}", "It rounds to nearest and saturates.")
-    return dtypes.dtype(dtype)(value)
+    return dtype(value) if getattr(dtype, "lanes", 1) > 1 else dtypes.dtype(dtype)(value)
 
 
-def Cast(dtype: object, value: object) -> Value:
+def Cast(dtype: object, value: object) -> Any:
     return cast(value, dtype)
 
 
 def reinterpret(value: object, dtype: object) -> Value:
-    """The same bits as another dtype of that size. The arguments may come in either order."""
-    if not values.is_scalar(value):
-        value, dtype = dtype, value
-    bits, kind = _narrowed(value), dtypes.dtype(dtype)
-    if bits.dtype.bits != kind.bits:
-        message = f"cannot reinterpret the {bits.dtype.bits} bits of {bits.dtype} as the {kind.bits} of {kind}"
+    """The same bits as another dtype of that size. Four bits go to and from the low half of a byte."""
+    source, kind = as_value(value).dtype, dtypes.dtype(dtype)
+    bits = values.pattern(value, source) if source.code else _narrowed(value)
+    if source.bytes != kind.bytes:
+        message = f"cannot reinterpret the {source.bits} bits of {source} as the {kind.bits} of {kind}"
         raise invalid(message, "T.cast it to a dtype of that size first.")
+    if kind.code:
+        return values.Coded(ir.bitcast(bits, uint8) & (1 << kind.bits) - 1, kind)
     return Value(ir.bitcast(bits, kind.stored))
 
 
 def _limits(dtype: object) -> tuple[float, float]:
-    import ml_dtypes
-
-    kind = dtypes.dtype(dtype).stored
-    describe: Callable[[object], Any] = ml_dtypes.finfo
-    largest = float(describe(kind.numpy).max) if kind.is_float else 0
-    return (-largest, largest) if kind.is_float else kind.limits
+    kind = dtypes.dtype(dtype)
+    if kind.code:
+        return kind.code.limits
+    return (-kind.stored.largest, kind.stored.largest) if kind.stored.is_float else kind.stored.limits
 
 
 def min_value(dtype: object) -> Value:
     """The least finite value."""
-    return cast(_limits(dtype)[0], dtype)
+    return dtypes.dtype(dtype)(_limits(dtype)[0])
 
 
 def max_value(dtype: object) -> Value:
-    return cast(_limits(dtype)[1], dtype)
+    return dtypes.dtype(dtype)(_limits(dtype)[1])
 
 
 def infinity(dtype: object = "float32") -> Value:
     if not dtypes.dtype(dtype).stored.is_float:
         raise invalid(f"{dtype} has no infinity", "Use T.max_value or T.min_value.")
-    return cast(math.inf, dtype)
+    return dtypes.dtype(dtype)(math.inf)
 
 
 def nan(dtype: object = "float32", bits: int = 0x7FF8 << 48) -> Value:
     """`bits` choose the sign and payload, as those of a float64."""
-    return cast(struct.unpack("d", struct.pack("Q", bits))[0], dtype)
+    return dtypes.dtype(dtype)(struct.unpack("d", struct.pack("Q", bits))[0])
 
 
 def index_to_coordinates(index: Any, shape: Sequence[object]) -> list[Any]:

@@ -10,7 +10,7 @@ from tilebridge.core.verifier import verify
 from tilebridge.frontends.tile import dtypes, positions
 from tilebridge.frontends.tile.buffers import Tile
 from tilebridge.frontends.tile.builder import Builder, current, tracing
-from tilebridge.frontends.tile.declarations import Declaration
+from tilebridge.frontends.tile.declarations import Declaration, Pointer
 from tilebridge.frontends.tile.positions import invalid, unsupported
 from tilebridge.frontends.tile.source import Source
 from tilebridge.frontends.tile.values import Value, brief
@@ -28,8 +28,10 @@ class Signature:
         """What the body gets for a parameter, or None if the annotation is not that of a tensor or a scalar."""
         if isinstance(annotation, Declaration):
             tile = annotation.make(name, span)
-            self.params[name] = tile.buffer
+            self.params[name] = tile.memory
             return tile
+        if annotation is Pointer:
+            return Pointer(name)
         if isinstance(annotation, dtypes.dtype):
             annotation = Value(ir.Var(name, annotation.stored))
         if isinstance(annotation, Value) and isinstance(var := annotation.expr, ir.Var):
@@ -60,8 +62,12 @@ class Signature:
                     raise
                 raise explained from error
         results = self._results(returned)
+        for parameter, value in arguments.items():
+            if isinstance(value, Pointer) and parameter not in self.params:
+                hint = f"Write `{parameter} = T.make_tensor({parameter}, shape, dtype)`."
+                raise ProgramError(f"the pointer {parameter} never gets a type", self.source.span(parameter), hint)
         inputs = [self.params[name] for name in self.source.signature.parameters if name in self.params]
-        scratch = builder.scratch + [tile.buffer for tile in self.allocated if tile.buffer not in results]
+        scratch = builder.scratch + [tile.memory for tile in self.allocated if tile.memory not in results]
         outputs = (*outputs, *range(len(inputs), len(inputs) + len(results)))
         span = self.source.span()
         program = ir.Program(name, (*inputs, *results), tuple(builder.kernels), tuple(scratch), outputs, span)
@@ -75,7 +81,7 @@ class Signature:
             if not isinstance(item, Tile) or item not in self.allocated or sum(other is item for other in items) > 1:
                 hint = "Return only tensors from T.empty, each once. Arguments are written in place."
                 raise ProgramError(f"{self.source.name} cannot return `{item!r}`", self.source.span(), hint)
-        return [item.buffer for item in items if isinstance(item, Tile)]
+        return [item.memory for item in items if isinstance(item, Tile)]
 
 
 def _check_complete(program: ir.Program, builder: Builder) -> None:

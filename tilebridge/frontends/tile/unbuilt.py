@@ -9,23 +9,18 @@ from collections.abc import Iterable
 from tilebridge.core.errors import UnsupportedError
 from tilebridge.frontends.tile.positions import here
 
-_SCHEDULED = "The compiler schedules copies, matrix instructions and waits itself: use T.copy, T.gemm and T.Pipelined."
 _WAYS_OUT = {
-    r"alloc_(cluster_)?barrier|m?barrier_\w+|tma_\w+|\w*wgmma\w*|warpgroup_\w+|fence_proxy_async|ws|WS\w+|ptx_\w+"
-    r"|tcgen05_\w+|alloc_tmem|async_copy|cp_async\w+|shuffle_elect|gemm_\w+|\w*[Cc]luster\w*|clc_\w+": _SCHEDULED,
-    r"call_\w+|import_source|access_ptr|address_of|CUDASourceCodeKernel": "Write the function as a @T.macro.",
-    r"ptr|handle|make_tensor\w*|match_buffer": "Declare the parameter with T.Tensor or T.StridedTensor.",
-    r"alloc_reducer|finalize_reducer|reducer_\w+|comm_reducer": "Use T.reduce_sum and its like, or T.fold.",
-    r"Persistent\w*": "Launch one block for each tile. The compiler makes blocks persistent where that is legal.",
-    r"sync_grid": "End the kernel there, and go on in a second T.Kernel.",
+    r"tma_\w+|\w*wgmma\w*|ptx_\w+|tcgen05_\w+|alloc_tmem|\w*gemm_\w+|\w*Emitter|mfma\w*": (
+        "The compiler chooses copy and matrix instructions itself: use T.copy, T.gemm and T.Pipelined."
+    ),
+    r"\w*[Cc]luster\w*|clc_\w+": "Launch single blocks, and exchange data through tensors.",
+    r"call_\w+|CUDASourceCodeKernel": "Write the function as a @T.macro, or use T.call_extern.",
+    r"PersistentTileScheduler": "Loop over the tiles with T.Persistent.",
     r"If|Then|Else|While": "Use Python's own `if` and `while`.",
     r"activemask": "Use T.ballot_sync with the mask of the lanes that take part.",
-    r"rng_\w+": "Pass the random numbers in a tensor.",
-    r"(ld|st)[gs]\d+|__ldg": "Index the buffer in a T.vectorized loop, or use T.copy.",
-    r"(c2d_)?im2col|transpose|dp4a|annotate_safe_value": "Write it element by element in a T.Parallel loop.",
     r"ieee_\w+": "Use the plain operator: it is exact unless fast math is on.",
     r"annotate_(pass_configs|compile_flags)": "Pass them to tilebridge.jit.",
-    r"(b|t)?float\d\w+|u?int\d\w*": "Use a scalar dtype of at least 8 bits, and unpack narrower ones with shifts.",
+    r"(b|t)?float\d\w+|u?int\d\w*": "Use a dtype that docs/language.md lists, and unpack others with shifts.",
 }
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from tilebridge.core import ir
 from tilebridge.core.ir import INDEX, DType, Op
-from tilebridge.core.ir.dtypes import Kind, boolean, float32, int32, int64, uint64
+from tilebridge.core.ir.dtypes import Kind, boolean, float32, float64, int32, int64, uint64
 from tilebridge.frontends.tile import dtypes
 from tilebridge.frontends.tile.builder import current
 from tilebridge.frontends.tile.positions import invalid
@@ -131,6 +131,40 @@ class Value:
 
     def __repr__(self) -> str:
         return brief(self._expr)
+
+
+class Coded(Value):
+    """A value of a dtype that has a `Code`. It computes as the wider dtype."""
+
+    __slots__ = ("_dtype", "pattern")
+
+    def __init__(self, pattern: ir.Expr, dtype: dtypes.dtype) -> None:
+        assert dtype.code
+        super().__init__(dtype.code.decode(pattern))
+        self.pattern, self._dtype = Value(pattern), dtype
+
+    @property
+    def dtype(self) -> dtypes.dtype:
+        return self._dtype
+
+
+def pattern(value: object, dtype: dtypes.dtype) -> ir.Expr:
+    """The bits of a value that is converted to a dtype with a `Code`."""
+    assert dtype.code
+    item = as_value(value)
+    known: Value | None = getattr(item, "pattern", None) if item.dtype == dtype else None
+    return dtype.code.encode(item.expr) if known is None else known.expr
+
+
+def widened(value: object) -> Value:
+    """A float of at least 32 bits."""
+    item = as_value(value)
+    return item if item.stored is float64 else Value(convert(item, float32))
+
+
+def like(model: object, result: Value) -> Value:
+    """The result in the model's dtype, if that is a float."""
+    return as_value(model).dtype(result) if as_value(model).stored.is_float else result
 
 
 def brief(value: ir.Expr) -> str:
