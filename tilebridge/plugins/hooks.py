@@ -1,8 +1,8 @@
 """The hooks through which every frontend, pass and backend, built in or not, joins the compiler.
 
 A plugin is a module or object whose functions carry `@hookimpl`, named by an entry point of the group `tilebridge`.
-A hook that takes a target or a device answers None for another backend's. Hooks are called once per target or kernel,
-never per node. A backend needs targets, emit and compile to build kernels, and devices and load to run them.
+It declares `tilebridge_interface = 1`, and its hooks may leave out parameters. A plugin that has targets hears only of
+its own. Hooks are called once per target or kernel, never per node. A backend needs targets, emit, compile and load.
 
 The entry point's name says when it is imported: `backend.NAME` when a target of the backend NAME is wanted,
 `frontend.NAME` when no frontend imported so far accepts a source, and any other before the first compilation.
@@ -26,6 +26,9 @@ if TYPE_CHECKING:
     from tilebridge.plugins.simulation import Model
     from tilebridge.plugins.templates import Template
 
+INTERFACE = 1
+"""The version of these hooks and of the names in `sdk`. It rises with any change that could break a plugin."""
+
 hookspec = pluggy.HookspecMarker("tilebridge")
 hookimpl = pluggy.HookimplMarker("tilebridge")
 
@@ -37,7 +40,10 @@ def tilebridge_targets() -> Sequence[Target]:
 
 @hookspec(firstresult=True)
 def tilebridge_devices(backend: str) -> Sequence[Device] | None:
-    """The devices present. Raises a `TargetError` that names the cause where a library or the driver is missing."""
+    """The devices present. Raises a `TargetError` that names the cause where a library or the driver is missing.
+
+    Without it, each target has one device, which works on host arrays.
+    """
 
 
 @hookspec(firstresult=True)
@@ -122,7 +128,10 @@ def tilebridge_frontend(source: object) -> Program | None:
 
 @hookspec(firstresult=True)
 def tilebridge_template(function: Callable[..., object]) -> Template | None:
-    """The template of a function under `jit`, if it is of this frontend's kind and not a factory of programs."""
+    """The template of a function under `jit`, if it is of this frontend's kind and not a factory of programs.
+
+    It imports no `frontend.NAME` of another package, so give a plugin that has it any other name.
+    """
 
 
 @hookspec

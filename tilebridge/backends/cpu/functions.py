@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
 from tilebridge.backends.cpu.formats import narrowed, widened
@@ -30,8 +31,8 @@ class Definition(NamedTuple):
 
 
 def _fit(function: Callable[[float], float], x: Expr, low: float, high: float, degree: int) -> Expr:
-    series = Chebyshev.interpolate(lambda points: [function(point) for point in points], degree, (low, high))
-    *rest, highest = series.convert(kind=Polynomial).coef.tolist()
+    series = Chebyshev.interpolate(np.vectorize(function), degree, (low, high))
+    *rest, highest = map(float, series.convert(kind=Polynomial).coef)
     total: Expr = const(highest, x.dtype)
     for coefficient in reversed(rest):
         total = total * x + coefficient

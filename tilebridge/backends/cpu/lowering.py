@@ -33,6 +33,9 @@ def lower(target: Target, host: Host, program: Program, options: Options, guards
     tuned = dataclasses.replace(target, vector_bytes=host.vector_bytes, registers_per_thread=host.vector_registers)
     machine = dataclasses.replace(registry.machine(target), target=tuned)
     passes = [each for each in ordered(registry.passes(target)) if each.phase is Phase.TILE]
+    passes = [
+        each for each in passes if each.name != "shuffle_through_memory"
+    ]  # `split_threads` takes partial ones too.
     passes += [Pass(f"cpu.{run.__name__}", Phase.SCHEDULE, run) for run in _OWN]
     kernels, notes = [], []
     for kernel in program.kernels:
@@ -61,13 +64,15 @@ def _launchable(kernel: Kernel, context: Context) -> ThreadKernel:
         message = f"a block's buffers take {size} bytes, and cpu allows {context.target.shared_bytes}"
         raise ResourceError(message, kernel.span, "Use smaller tiles.")
 
+    arguments: list[Buffer | Var] = [*tensors, *scalars]
+
     def origin(item: Buffer | Var) -> Buffer | Var:
         return origin(context.origins[item]) if item in context.origins else item
 
     return ThreadKernel(
         name=kernel.name,
-        arguments=(*tensors, *scalars),
-        origins={item: origin(item) for item in (*tensors, *scalars)},
+        arguments=tuple(arguments),
+        origins={item: origin(item) for item in arguments},
         written=frozenset(a.buffer.storage for a in accesses(kernel.body) if a.mode is not Mode.READ) & set(tensors),
         grid=tuple(map(context.at_launch, kernel.grid)),
         units=context.units,

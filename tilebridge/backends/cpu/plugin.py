@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilebridge.core.ir import Guards, Lowered, Note, Program, ShuffleMode
+from tilebridge.core.ir import AtomicOp, Guards, Lowered, Note, Program, Space
+from tilebridge.core.ir.dtypes import DTYPES
 from tilebridge.core.options import Options
-from tilebridge.core.target import ShuffleRule, Target
+from tilebridge.core.target import AtomicRule, Target
 from tilebridge.plugins.devices import Binary, Device, Entry, Function, Launcher
 from tilebridge.plugins.hooks import hookimpl
 
@@ -20,50 +21,46 @@ def tilebridge_targets() -> Sequence[Target]:
 
 
 @hookimpl
-def tilebridge_devices(backend: str) -> Sequence[Device] | None:
-    if backend != CPU.backend:
-        return None
+def tilebridge_devices() -> Sequence[Device]:
     from tilebridge.backends.cpu import launch, toolchain
 
     return (Device(CPU, f"this host's CPU ({toolchain.host().cpu})", units=launch.cores()),)
 
 
 @hookimpl
-def tilebridge_shuffles(target: Target) -> Sequence[ShuffleRule] | None:
-    return (ShuffleRule(set(ShuffleMode)),) if target == CPU else None
+def tilebridge_atomics() -> Sequence[AtomicRule]:
+    """What `memory.legalise_atomics` runs with no loop."""
+    everything, whole = set(DTYPES.values()), {AtomicOp.LOAD, AtomicOp.STORE, AtomicOp.EXCHANGE, AtomicOp.CAS}
+    return (
+        AtomicRule(set(AtomicOp), {dtype for dtype in everything if dtype.is_integer}, {Space.GLOBAL}),
+        AtomicRule(whole, everything, {Space.GLOBAL}),
+        AtomicRule(set(AtomicOp), everything, {Space.SHARED}),
+    )
 
 
 @hookimpl
-def tilebridge_obstacle(target: Target, program: Program) -> Note | None:
-    if target != CPU:
-        return None
+def tilebridge_obstacle(program: Program) -> Note | None:
     from tilebridge.backends.cpu.waiting import obstacle
 
     return obstacle(program)
 
 
 @hookimpl
-def tilebridge_lower(target: Target, program: Program, options: Options, guards: Guards) -> Lowered | None:
-    if target != CPU:
-        return None
+def tilebridge_lower(target: Target, program: Program, options: Options, guards: Guards) -> Lowered:
     from tilebridge.backends.cpu import lowering, toolchain
 
     return lowering.lower(target, toolchain.host(), program, options, guards)
 
 
 @hookimpl
-def tilebridge_emit(target: Target, lowered: Lowered) -> str | None:
-    if target != CPU:
-        return None
+def tilebridge_emit(lowered: Lowered) -> str:
     from tilebridge.backends.cpu.emit import emit
 
     return emit(lowered)
 
 
 @hookimpl
-def tilebridge_compile(target: Target, source: str, lowered: Lowered) -> Binary | None:
-    if target != CPU:
-        return None
+def tilebridge_compile(source: str, lowered: Lowered) -> Binary:
     from tilebridge.backends.cpu import emit, job, toolchain
 
     assembly = toolchain.assemble(source, toolchain.host())
@@ -72,18 +69,14 @@ def tilebridge_compile(target: Target, source: str, lowered: Lowered) -> Binary 
 
 
 @hookimpl
-def tilebridge_toolchain(target: Target) -> str | None:
-    if target != CPU:
-        return None
+def tilebridge_toolchain() -> str:
     from tilebridge.backends.cpu import toolchain
 
     return toolchain.version()
 
 
 @hookimpl
-def tilebridge_load(device: Device, image: bytes, entries: Sequence[Entry]) -> Sequence[Launcher] | None:
-    if device.target != CPU:
-        return None
+def tilebridge_load(image: bytes, entries: Sequence[Entry]) -> Sequence[Launcher]:
     from tilebridge.backends.cpu.launch import load
 
     return load(image, entries)

@@ -75,7 +75,9 @@ def _wrapper(source: str) -> Handle:
         "ffi.MakeObjectFromPackedArgs", "ir.DictAttrs", "__dict__", call("ffi.Map", "global_symbol", _ENTRY)
     )
     function = call("tirx.PrimFunc", call("ffi.Array", *params), body, nothing, attributes, None)
-    return call("ir.IRModule", call("ffi.Map", call("ir.GlobalVar", _ENTRY), function), None, call("ffi.Map"))
+    functions = call("ffi.Map", call("ir.GlobalVar", _ENTRY), function)
+    module: Handle = call("ir.IRModule", functions, None, call("ffi.Map"))
+    return module
 
 
 def _target(machine: Host) -> str:
