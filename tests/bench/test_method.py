@@ -105,7 +105,7 @@ def test_a_device_that_pytorch_cannot_reach_runs_on_mirrors(monkeypatch):
 
 
 def test_the_share_of_the_roofline_comes_from_the_binding_limit():
-    result = race(dataclasses.replace(ADD, flops=64), peaks={"bytes": 1e6, "float32": 1e9})
+    result = race(dataclasses.replace(ADD, flops=64, bytes=0), peaks={"bytes": 1e6, "float32": 1e9})
     row = result.rows[0]
     assert row.share == pytest.approx(12 * 64 / 1e6 / row.ours.median)
 
@@ -140,3 +140,9 @@ def test_a_configuration_too_large_for_the_target_is_no_failure():
     none = race(dataclasses.replace(ADD, configs=[{"threads": 2048}]), "sim:cuda:sm_80")
     assert (tables.outcome(none.rows[0]), none.failures) == ("does not fit", [])
     assert "2048" in tables.progress(none)
+
+
+@pytest.mark.parametrize("load", [0, 1e4])
+def test_times_from_an_overloaded_host_are_marked(monkeypatch, load):
+    monkeypatch.setattr("os.getloadavg", lambda: (load, 0, 0))
+    assert ("busy host" in tables.progress(race(ADD))) == bool(load)

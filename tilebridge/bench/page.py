@@ -17,7 +17,7 @@ _HEAD = """<!doctype html>
 <title>tilebridge benchmarks</title>
 <style>
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff; }
-body { max-width: 68rem; margin: 2rem auto; padding: 0 1rem; }
+body { max-width: 76rem; margin: 2rem auto; padding: 0 1rem; }
 h2 { margin-top: 2.5rem; border-bottom: 1px solid #ccc; }
 img { width: 100%; max-width: 62rem; }
 p { color: #555; overflow-wrap: anywhere; }
@@ -59,6 +59,7 @@ def _summary(row: Row | None) -> tuple[str, bool]:
     if row is None:
         return "", False
     against = [f"{tables.ratio(value)} {peer}" for peer, value in row.ratios.items()][:1]
+    against += ["busy host"] * (row.result.busy and bool(tables.rate(row)))
     return "failed" if row.failed else ", ".join([tables.rate(row) or tables.outcome(row), *against]), _bad(row)
 
 

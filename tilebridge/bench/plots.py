@@ -99,7 +99,7 @@ def _draw_ratios(axes: Any, rows: Sequence[Row]) -> None:
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.axvline(1, color="#222222", linewidth=0.8)
     axes.set_xlabel("tilebridge's speed over the peer's: right of 1x is faster")
-    _label_groups(axes, [row.name for row in rows], counts)
+    _label_groups(axes, [row.name + " (busy host)" * row.result.busy for row in rows], counts)
 
 
 def scaling_curves(run: Run) -> Any:
@@ -124,8 +124,10 @@ def scaling_curves(run: Run) -> Any:
                     axes.plot(works, [each[0] for each in rates], marker=".", color=colour, label=contender, **look)
                     axes.fill_between(works, [*map(min, rates)], [*map(max, rates)], color=colour, alpha=0.15, lw=0)
             axes.set(xscale="log", title=name, ylim=(0, None))
-            axes.xaxis.set(major_formatter=EngFormatter(unit), minor_formatter=NullFormatter())
-            axes.xaxis.set_major_locator(LogLocator(numticks=4))
+            sizes = sorted(each.flops or each.bytes for each in results)
+            axes.set_xticks(sorted({sizes[0], sizes[len(sizes) // 2], sizes[-1]}))
+            axes.xaxis.set_major_formatter(EngFormatter(unit, places=0))
+            axes.minorticks_off()
             axes.yaxis.set_major_formatter(EngFormatter(f"{unit}/s"))
             axes.grid()
             axes.legend(fontsize=7)

@@ -69,6 +69,8 @@ class Result:
     peak_flops: float = 0
     """The device's FLOP/s for this workload's dtype, or 0 where unknown."""
     peak_bytes: float = 0
+    busy: bool = False
+    """Whether it was timed on a host with more work than cores, which can slow a threaded peer a hundredfold."""
     machine: dict[str, str] = field(default_factory=dict)
 
     @property

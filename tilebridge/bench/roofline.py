@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from tilebridge.bench.workload import Tensor, Workload
+from tilebridge.bench.results import Result
+from tilebridge.bench.workload import Tensor
 from tilebridge.plugins.devices import HOST, Device
 from tilebridge.runtime import arrays
 from tilebridge.runtime.profiler import measure
@@ -38,10 +39,10 @@ def _arithmetic(device: Device, dtype: str) -> float:
 
 
 def peaks(
-    workload: Workload, tensors: Sequence[Tensor], device: Device, given: Mapping[str, float], probe: bool
+    result: Result, tensors: Sequence[Tensor], device: Device, given: Mapping[str, float], probe: bool
 ) -> tuple[float, float]:
     """FLOP/s in the narrowest floating-point dtype of the inputs, and bytes per second. 0 is unknown or not needed."""
     floats = [each for each in tensors[:-1] if each.is_floating_point()] or tensors[-1:]
     dtype = str(min(floats, key=lambda each: each.element_size()).dtype).removeprefix("torch.")
-    flops = workload.flops and (given.get(dtype) or (_arithmetic(device, dtype) if probe else 0))
-    return flops, workload.bytes and (given.get("bytes") or (_bandwidth(device) if probe else 0))
+    flops = result.flops and (given.get(dtype) or (_arithmetic(device, dtype) if probe else 0))
+    return flops, result.bytes and (given.get("bytes") or (_bandwidth(device) if probe else 0))

@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import importlib.util
+import os
 import re
 import statistics
 import threading
@@ -176,6 +177,8 @@ class Runner:
         """Checks every configuration, and keeps the fastest right one of each contender for `round`."""
         workload, result = self.workloads[name], self.blank(name)
         self._stage, self._best = None, {}
+        uses_host = workload.clock != "device" or self.site.on_host
+        result.busy = uses_host and os.getloadavg()[0] > (os.cpu_count() or 1) + 1
         try:
             if workload.clock in waiting.CLOCKS:
                 result.tried = waiting.measure(workload, self._compilers(workload), self.site, self.settings)
@@ -213,7 +216,9 @@ class Runner:
             self._best = best
             if workload.clock == "device" and not self.peer:
                 probe = reaches(site) and name not in self._small
-                peaks = roofline.peaks(workload, stage.tensors, site.device, self.settings.peaks, probe)
+                if workload.flops and not workload.bytes:
+                    result.bytes = sum(each.nbytes for each in stage.tensors)
+                peaks = roofline.peaks(result, stage.tensors, site.device, self.settings.peaks, probe)
                 result.peak_flops, result.peak_bytes = peaks
 
     def _entrants(self, workload: Workload) -> Iterator[tuple[Timing, Callable[[], Any], bool]]:

@@ -56,7 +56,7 @@ def outcome(row: Row) -> str:
     if row.ours is None:
         return "failed" if row.failed else "does not fit"
     if row.timed:
-        return duration(row.timed)
+        return duration(row.timed) + " (busy host)" * row.result.busy
     return "compiled, not run" if row.result.machine.get("execution") == COMPILED else "right, not timed"
 
 

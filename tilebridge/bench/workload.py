@@ -33,6 +33,7 @@ class Workload:
     """Peers that take the tensors and return the result."""
     flops: float = 0
     bytes: float = 0
+    """With `flops` alone, the roofline counts each tensor once."""
     start: float | None = None
     """For a result that accumulates: its value before each run."""
     tolerance: float = 1e-2
