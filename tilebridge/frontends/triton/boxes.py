@@ -114,9 +114,10 @@ class _Recovery:
 
     def read(self, test: Expr) -> None:
         """Takes in one term of the mask."""
-        if not is_op(test, Op.LT) or test.args[0].dtype is not INDEX or test.reads_memory:
+        is_bound = is_op(test, Op.LT) or is_op(test, Op.LE)
+        if not is_bound or test.args[0].dtype is not INDEX or test.reads_memory:
             raise _NoBoxError("the mask is not a set of bounds")
-        gap = test.args[0] - test.args[1]
+        gap = test.args[0] - test.args[1] - int(is_op(test, Op.LE))
         axes = [axis for axis in self.axes if axis in gap.free]
         if not axes:
             return None if self.assumptions.within(test, 1, 1) else self._read_uniform(test, gap)

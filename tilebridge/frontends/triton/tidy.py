@@ -11,7 +11,24 @@ import dataclasses
 from collections.abc import Iterable
 
 from tilebridge.core.effects import Access, Mode, accesses
-from tilebridge.core.ir import Atomic, Body, Buffer, Expr, If, Let, Load, Order, Parallel, Space, Stmt, Store, Var, walk
+from tilebridge.core.ir import (
+    Atomic,
+    Body,
+    Buffer,
+    Copy,
+    Expr,
+    For,
+    If,
+    Let,
+    Load,
+    Order,
+    Parallel,
+    Space,
+    Stmt,
+    Store,
+    Var,
+    walk,
+)
 from tilebridge.core.ir.foreign import Foreign
 
 
@@ -139,6 +156,23 @@ class _Body:
                 self._rename(store.buffer, old)
                 return
 
+    def share_tiles(self) -> None:
+        """Has successive pipelines load into the same buffers, since a ring keeps its memory throughout."""
+        earlier: list[Copy] = []
+        for loop in self.slots.copy():
+            if not isinstance(loop, For) or loop.stages is None:
+                continue
+            own = [stmt for stmt in loop.body if isinstance(stmt, Copy) and stmt.dest.buffer.space is Space.SHARED]
+            free = earlier.copy()
+            for copy in own:
+                fitting = [other for other in free if _match(other.dest.buffer, copy.dest.buffer)]
+                fitting.sort(key=lambda other: other.source.buffer.storage is not copy.source.buffer.storage)
+                if fitting:
+                    free.remove(fitting[0])
+                    self._rename(copy.dest.buffer, fitting[0].dest.buffer)
+                else:
+                    earlier.append(copy)
+
 
 def _match(a: Buffer, b: Buffer) -> bool:
     return (a.space, a.dtype, a.shape) == (b.space, b.dtype, b.shape)
@@ -168,7 +202,8 @@ def _is_own_element(a: Access, b: Access, loop: Parallel) -> bool:
     return index == loop.vars
 
 
-def _rewrite(body: Body, overlapping: bool, steps: tuple[str, ...]) -> Body:
+def tidy(body: Body, overlapping: bool, has_dots: bool) -> Body:
+    """`overlapping` says that tensors may share memory."""
     totals = collections.Counter(access.buffer for access in accesses(body))
 
     def visit(statements: Body) -> Body:
@@ -177,14 +212,10 @@ def _rewrite(body: Body, overlapping: bool, steps: tuple[str, ...]) -> Body:
         for place, stmt in enumerate(statements):
             if not isinstance(stmt, Parallel) and walk.bodies(stmt):
                 work.put(place, walk.with_bodies(stmt, visit))
-        for step in steps:
+        for step in (work.coalesce, work.fuse, work.reuse) if has_dots else (work.coalesce, work.fuse):
             for place in reversed(range(len(statements))):
-                getattr(work, step)(place)
+                step(place)
+        work.share_tiles()
         return tuple(stmt for stmt in work.slots if stmt)
 
     return visit(body)
-
-
-def tidy(body: Body, overlapping: bool, has_dots: bool) -> Body:
-    """`overlapping` says that tensors may share memory."""
-    return _rewrite(body, overlapping, ("coalesce", "fuse", *(("reuse",) if has_dots else ())))
