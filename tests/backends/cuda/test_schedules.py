@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import tilebridge
+import tilebridge.language as T
 from tilebridge.bench import catalogue
 from tilebridge.bench.kernels import tile
 from tilebridge.core.ir.dtypes import DTYPES
@@ -29,6 +30,12 @@ CASES = {
     "dual": (catalogue.dual_gemm("dual", 136, 264, 200), {}, "wgmma"),
     "dequantising": (catalogue.dequant_gemm("dequant", 128, 256, 256), {}, "wgmma"),
 }
+
+
+@pytest.fixture(autouse=True)
+def only_cuda(request):
+    if "target" in request.fixturenames and "cuda" not in request.getfixturevalue("target"):
+        pytest.skip("the tiles are sized for NVIDIA's shared memory")
 
 
 def as_numpy(tensor):
@@ -68,3 +75,49 @@ def test_many_threads_get_an_instruction_that_fits_their_registers(run, rows, th
     a, b, bias, c = map(as_numpy, tensors)
     run(gemm(*arguments), a, b, bias[:1], c)
     np.testing.assert_allclose(c.astype(float), a.astype(float) @ b.astype(float), rtol=0.01, atol=0.01)
+
+
+@pytest.mark.parametrize("threads", [128, 256])
+@pytest.mark.parametrize("inner_is_last", [False, True])
+def test_an_inner_loop_may_use_more_slots_than_its_ring_has(run, threads, inner_is_last):
+    steps, inner, tile = 3, 10, (128, 64)
+
+    @T.macro
+    def add_extras(X, step, x, total):
+        for r in T.serial(inner):
+            T.copy(X[step, r, :, :], x)
+            for i, j in T.Parallel(*tile):
+                total[i, j] += x[i, j]
+
+    @T.prim_func
+    def main(
+        Q: T.Tensor(tile, "float16"),
+        KV: T.Tensor((2, steps, 64, 64), "float16"),
+        X: T.Tensor((steps, inner, *tile), "float16"),
+        Out: T.Tensor(tile, "float32"),
+    ):
+        with T.Kernel(1, threads=threads):
+            q, x = T.alloc_shared(tile, "float16"), T.alloc_shared(tile, "float16")
+            k, v = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            scores, total = T.alloc_fragment(tile, "float32"), T.alloc_fragment(tile, "float32")
+            weights = T.alloc_fragment(tile, "float16")
+            T.copy(Q, q)
+            T.clear(total)
+            for step in T.Pipelined(steps, num_stages=2):
+                T.copy(KV[0, step, :, :], k)
+                T.gemm(q, k, scores, clear_accum=True)
+                if not inner_is_last:
+                    add_extras(X, step, x, scores)
+                T.copy(scores, weights)
+                T.copy(KV[1, step, :, :], v)
+                T.gemm(weights, v, total)
+                if inner_is_last:
+                    add_extras(X, step, x, total)
+            T.copy(total, Out)
+
+    random = np.random.default_rng(0)
+    q, kv, x = (random.integers(-1, 2, shape) for shape in (tile, (2, steps, 64, 64), (steps, inner, *tile)))
+    extras = x.sum(1)
+    expected = (q @ kv[0] @ kv[1] + extras if inner_is_last else (q @ kv[0] + extras) @ kv[1]).sum(0)
+    result = run(tilebridge.compile(main, out_idx=-1), *(each.astype(np.float16) for each in (q, kv, x)))
+    np.testing.assert_array_equal(result, expected)

@@ -280,6 +280,3 @@ def _prefetching(loop: For, group: list[Stream], context: Context) -> Body:
     context.note(span, f"pipelined: each thread loads {ring.depth - 1} iterations ahead")
     prologue = For(early, const(ring.depth - 1), load(early, is_vacant=False), span=span)
     return (*before, prologue, dataclasses.replace(loop, extent=extent, body=steady))
-
-
-_needed = loops.sliced

@@ -37,6 +37,7 @@ from tilebridge.core.matrix_units import is_background_gemm
 from tilebridge.core.passes.context import Context
 from tilebridge.core.passes.divergence import exits
 from tilebridge.core.passes.infer_layouts import overwrites
+from tilebridge.core.passes.streams import takes_one_slot_each
 
 _WORTHWHILE = 0.95
 _LONGEST_BODY = 96
@@ -65,13 +66,12 @@ def order_gemms(kernel: Kernel, context: Context) -> Kernel:
 
 
 def _is_free(body: Body) -> bool:
-    """Whether only effects constrain the order. With one turn of each ring, the producer can deliver in any order."""
+    """Whether only effects constrain the order."""
     everything = list(walk.statements(body))
-    turns = collections.Counter((stmt.ring, stmt.turn) for stmt in everything if isinstance(stmt, RingOp))
     return (
         sum(map(is_background_gemm, body)) > 1
         and len(body) <= _LONGEST_BODY
-        and len(turns) == turns.total() == sum(isinstance(stmt, RingOp) for stmt in body)
+        and takes_one_slot_each(body)
         and not exits(body)
         and not any(isinstance(stmt, Barrier | WaveBarrier | Print) for stmt in everything)
         and all(stmt.order is Order.RELAXED for stmt in everything if isinstance(stmt, Atomic))

@@ -19,6 +19,7 @@ from tilebridge.core.ir.scheduled import BlockLoop, BulkCopy, PlannedGemm, Ring,
 from tilebridge.core.matrix_units import is_background_gemm
 from tilebridge.core.passes.context import Context
 from tilebridge.core.passes.divergence import exits
+from tilebridge.core.passes.streams import takes_one_slot_each
 
 
 def overlap_gemms(kernel: Kernel, context: Context) -> Kernel:
@@ -83,6 +84,8 @@ class _Stages:
             return "the last GEMM needs data that the first one's next iteration replaces"
         if any(isinstance(stmt, RingOp) and stmt.ring.depth < 2 for stmt in walk.statements(self.loop.body)):
             return "a ring has only one slot"
+        if not takes_one_slot_each(self.loop.body):
+            return "a buffer is loaded more than once in an iteration, or under a condition"
         if exits(self.loop.body) or self.loop.extent.reads_memory:
             return "the number of iterations is not known at the start"
         if any(isinstance(s, Barrier | WaveBarrier | Atomic | Print) for s in walk.statements(self.loop.body)):

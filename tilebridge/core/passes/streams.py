@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from tilebridge.core.effects import own_accesses
 from tilebridge.core.ir import Body, Buffer, Copy, Expr, For, If, Kernel, Let, Space, Stmt, Var, walk
+from tilebridge.core.ir.scheduled import RingOp
 from tilebridge.core.passes.context import Context
 from tilebridge.core.passes.divergence import exits
 
@@ -104,3 +105,12 @@ def find_streams(kernel: Kernel, context: Context) -> list[Stream]:
                     stream.copy, stream.loop, f"{buffer.name} is not used just between this load and the next"
                 )
     return streams
+
+
+def takes_one_slot_each(body: Body) -> bool:
+    """Whether an iteration uses one slot of each of its rings, unconditionally.
+
+    The producer can then deliver them all, so the consumers may wait for them in any order.
+    """
+    turns = collections.Counter((stmt.ring, stmt.turn) for stmt in walk.statements(body) if isinstance(stmt, RingOp))
+    return len(turns) == turns.total() == sum(isinstance(stmt, RingOp) for stmt in body)

@@ -15,6 +15,7 @@ from tilebridge.core.ir import Barrier, Body, For, Kernel, Stmt, walk
 from tilebridge.core.ir.scheduled import Await, BlockLoop, PlannedGemm, Spread
 from tilebridge.core.passes.context import Context
 from tilebridge.core.passes.divergence import exits
+from tilebridge.core.passes.streams import takes_one_slot_each
 
 
 def take_turns(kernel: Kernel, context: Context) -> Kernel:
@@ -50,7 +51,7 @@ def _issuing(body: Body) -> slice | None:
     gemms = [stmt for stmt in everything if isinstance(stmt, PlannedGemm)]
     if len(gemms) < 2 or not all(gemm in body and gemm.plan.queue for gemm in gemms):
         return None
-    if exits(body) or any(isinstance(stmt, Barrier) for stmt in everything):
+    if exits(body) or not takes_one_slot_each(body) or any(isinstance(stmt, Barrier) for stmt in everything):
         return None
     issuing = slice(body.index(gemms[0]), body.index(gemms[-1]) + 1)
     after = body[issuing.stop :]
