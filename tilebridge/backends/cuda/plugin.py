@@ -15,6 +15,7 @@ from tilebridge.plugins.hooks import hookimpl
 if TYPE_CHECKING:
     from tilebridge.core.copy_engines import CopyEngine
     from tilebridge.core.matrix_units import MatrixUnit
+    from tilebridge.core.passes.interface import Pass
     from tilebridge.plugins.simulation import Model
 
 
@@ -57,6 +58,15 @@ def tilebridge_matrix_units(target: Target) -> Sequence[MatrixUnit] | None:
     from tilebridge.backends.cuda.mma import matrix_units
 
     return matrix_units(target)
+
+
+@hookimpl
+def tilebridge_passes(target: Target) -> Sequence[Pass]:
+    if target.backend != BACKEND:
+        return ()
+    from tilebridge.backends.cuda.reconverge import PASS
+
+    return (PASS,)
 
 
 @hookimpl
