@@ -263,3 +263,20 @@ def test_a_loop_that_only_reads_what_came_before_holds_no_barrier():
     (kernel,) = variant.compiler.lower(variant.target, variant.guards).kernels
     barriers = [stmt for stmt in walk.statements(kernel.body) if isinstance(stmt, Barrier)]
     assert len(barriers) == 1 and barriers[0] in kernel.body
+
+
+def test_the_points_of_one_thread_take_turns_in_its_own_slot(target, run):
+    body = """
+        slot = T.alloc_shared((128,), "float32")
+        sums = T.alloc_shared((128,), "float32")
+        sums[t] = 0
+        for i, j in T.Parallel(8, 256):
+            slot[t] = X[i, j]
+            sums[t] += slot[t]
+            Y[i, j] = slot[t] * 2
+        Y[8, t] = sums[t]
+    """
+    x, h, y = reference.arguments(source(body)).values()
+    run(tilebridge.compile(harness.traced(source(body))), x, h, y)
+    assert (y[:8] == 2 * x[:8]).all()
+    assert y[8, :128].sum() == x[:8].sum()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Set
 
-from tilebridge.core.effects import accesses, declared
+from tilebridge.core.effects import Mode, accesses, declared
 from tilebridge.core.errors import ProgramError
 from tilebridge.core.ir import (
     TILE_STATEMENTS,
@@ -45,6 +45,14 @@ def exits(body: Body) -> list[Stmt]:
 def _inner_exits(stmt: Stmt) -> tuple[Stmt, ...]:
     inner = [exit_ for nested in walk.bodies(stmt) for exit_ in exits(nested)]
     return tuple(exit_ for exit_ in inner if isinstance(exit_, Return) or not isinstance(stmt, For | While))
+
+
+def has_thread_slots(loop: Parallel, thread: Var) -> bool:
+    """Whether the loop reads back what it writes at a place of each thread's, which that thread's points share."""
+    found = list(accesses(loop.body))
+    writes = [access for access in found if access.mode is Mode.WRITE]
+    slots = {access.buffer.storage for access in writes if any(thread in i.free for i in access.region.origin)}
+    return any(access.mode is Mode.READ and access.buffer.storage in slots for access in found)
 
 
 def tile_buffers(body: Body) -> set[Buffer]:

@@ -33,7 +33,7 @@ from tilebridge.core.ir.scheduled import Await, Background, BlockLoop, BulkCopy,
 from tilebridge.core.layout import Axis, Layout
 from tilebridge.core.layout_rules import Placement
 from tilebridge.core.passes.context import Context
-from tilebridge.core.passes.divergence import Divergence
+from tilebridge.core.passes.divergence import Divergence, has_thread_slots
 from tilebridge.core.passes.infer_layouts import has_side_effects
 from tilebridge.core.passes.vectorise import MEMORY, Group, can_group, gains_vectors
 
@@ -106,7 +106,7 @@ class _Lowering:
         if has_side_effects(loop) and layout.owners < context.threads:
             active = layout.is_owner(thread) & active
         body = loops.guarded(active, _Registers(loop, register, context).body(loop.body), span)
-        if not spaces.isdisjoint(MEMORY) and can_group(loop.body, loop.vars):
+        if not spaces.isdisjoint(MEMORY) and can_group(loop.body, loop.vars) and not has_thread_slots(loop, thread):
             group = Group(inner, context, self.written)
             group.background = background
             group.wave_fence = () if self.in_gemm else group.wave_fence

@@ -41,6 +41,7 @@ from tilebridge.core.ir import (
 from tilebridge.core.ir.evaluate import evaluate
 from tilebridge.core.ir.linear import terms_of
 from tilebridge.core.passes.context import Context
+from tilebridge.core.passes.divergence import has_thread_slots
 
 _Use = tuple[Access, Touch]
 
@@ -56,7 +57,7 @@ def separate_points(body: Body, context: Context) -> Body:
     mentions = functools.cache(lambda: collections.Counter(access.buffer.storage for access in accesses(body)))
 
     def change(stmt: Stmt) -> Body | None:
-        if not isinstance(stmt, Parallel):
+        if not isinstance(stmt, Parallel) or has_thread_slots(stmt, context.thread):
             return None
         written = {s.buffer.storage for s in walk.statements(stmt.body) if isinstance(s, Store)}
         found = list(accesses(stmt.body))
