@@ -21,3 +21,5 @@ class Foreign(Stmt):
     constraints: tuple[str, ...]
     operands: tuple[Expr, ...]
     pure: bool = True
+    definitions: tuple[str, ...] = ()
+    """Source for the file. With any, `text` names a function there, which takes the results by reference first."""
