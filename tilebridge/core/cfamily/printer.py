@@ -283,6 +283,13 @@ class Printer(abc.ABC):
 
     def foreign(self, stmt: Foreign) -> None:
         operands = self.render(*(converted(self.term(value), value.dtype) for value in stmt.operands))
+        if stmt.definitions:
+            for definition in stmt.definitions:
+                self.dialect.require(definition)
+            for result in stmt.results:
+                self.line(f"{self._bind(result)};")
+            self.line(f"{stmt.text}({', '.join([*(self._variables[each] for each in stmt.results), *operands])});")
+            return
         if not stmt.constraints:
             (result,), types = stmt.results, ", ".join(TYPE_NAMES[value.dtype] for value in stmt.operands)
             self.dialect.require(f'extern "C" __device__ {TYPE_NAMES[result.dtype]} {stmt.text}({types});')
