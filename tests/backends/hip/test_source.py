@@ -263,7 +263,38 @@ def test_what_amd_lacks_is_refused_by_name():
 
     with pytest.raises(UnsupportedError, match=r"(?s)no named barriers.*T.sync_threads\(1, 64\)"):
         tilebridge.compile(named, target="hip:gfx942")
+
+    @T.prim_func
+    def from_two_places(X: T.Tensor((128,), "int32")):
+        with T.Kernel(1, threads=128):
+            if T.get_thread_binding() < 32:
+                T.sync_threads(1, 128)
+            else:
+                T.sync_threads(1, 128)
+
+    with pytest.raises(UnsupportedError, match="no named barriers"):
+        tilebridge.compile(from_two_places, target="hip:gfx942")
     with pytest.raises(ResourceError, match="gfx942 has 65,536"):
         tilebridge.compile(test_matrices.product(256, 256, 128, *test_matrices.KINDS[0]), target="hip:gfx942")
     with pytest.raises(TargetError, match=r"(?s)unknown target 'hip:gfx906'.*hip:gfx90a"):
         tilebridge.compile(named, target="hip:gfx906")
+
+
+def calling(body):
+    @T.prim_func
+    def main(X: T.Tensor((64,), "int32")):
+        with T.Kernel(1, threads=64):
+            T.import_source(f"__device__ int changed(int x) {{ {body} return x; }}")
+            t = T.get_thread_binding()
+            X[t] = T.call_extern("int32", "changed", X[t])
+
+    return main
+
+
+def test_the_users_own_code_runs_unless_it_is_ptx(stand_in, monkeypatch):
+    monkeypatch.setenv("TILEBRIDGE_TARGET", "hip:gfx942")
+    x = np.arange(64, dtype=np.int32)
+    harness.run(tilebridge.compile(calling("x *= 2;")), x)
+    assert x.tolist() == list(range(0, 128, 2))
+    with pytest.raises(UnsupportedError, match=r"(?s)T\.call_extern.*only on NVIDIA"):
+        tilebridge.compile(calling('asm("brev.b32 %0, %0;" : "+r"(x));'))

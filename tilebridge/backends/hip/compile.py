@@ -6,18 +6,20 @@ on an architecture that it does not know.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 import re
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from tilebridge.core.cfamily import symbol
 from tilebridge.core.errors import InternalError, TargetError, UnsupportedError
 from tilebridge.core.ir import Apply, Assert, Lowered, Note, Print, walk
+from tilebridge.core.ir.foreign import Foreign
 from tilebridge.core.options import Options
 from tilebridge.core.target import Target
 from tilebridge.plugins.devices import Binary, Function
@@ -164,10 +166,23 @@ def compile_source(target: Target, source: str, lowered: Lowered, options: Optio
     flags = [flag for flag in options.compile_flags if not _NVCC_ONLY.fullmatch(flag)]
     # The number of waves rests on an estimate, and is not worth a spill.
     for fewer in ("", f"#define {WAVES}(count) (count * 4 + 1) / 5\n", f"#define {WAVES}(count) 1\n"):
-        binary = _compile(target, fewer + source, lowered, flags)
+        with _blaming_foreign_code(lowered):
+            binary = _compile(target, fewer + source, lowered, flags)
         if WAVES not in source or not any(function.spilled_bytes for function in binary.functions):
             break
     return binary
+
+
+@contextlib.contextmanager
+def _blaming_foreign_code(lowered: Lowered) -> Iterator[None]:
+    try:
+        yield
+    except InternalError as error:
+        everything = (stmt for kernel in lowered.kernels for stmt in walk.statements(kernel.body))
+        if foreign := next((stmt for stmt in everything if isinstance(stmt, Foreign)), None):
+            hint = "The kernel brings C++ or assembly of its own. PTX and CUDA's functions work only on NVIDIA."
+            raise UnsupportedError(error.message, foreign.span, hint) from None
+        raise
 
 
 def _compile(target: Target, source: str, lowered: Lowered, flags: Sequence[str]) -> Binary:

@@ -12,6 +12,7 @@ from tilebridge.backends.hip.targets import SIMDS
 from tilebridge.core import ir
 from tilebridge.core.cfamily import Printer, Term, symbol
 from tilebridge.core.ir import Expr, Order, Scope, Space, Var, walk
+from tilebridge.core.ir.foreign import Foreign
 from tilebridge.core.options import Options
 from tilebridge.core.target import Target
 
@@ -99,6 +100,12 @@ class HipPrinter(Printer):
     def issue(self, stmt: ir.Issue) -> None:
         term = issues.issue(self, stmt)
         super().issue(stmt) if term is None else self.run(term)
+
+    def foreign(self, stmt: Foreign) -> None:
+        self.dialect.require(
+            f"#define __device__ {DEVICE}\n#define __forceinline__ inline __attribute__((always_inline))"
+        )
+        super().foreign(stmt)
 
     def print_line(self, stmt: ir.Print) -> None:
         self.dialect.require(f'extern "C" {DEVICE} int printf(const char*, ...);')

@@ -19,6 +19,7 @@ from tilebridge.core.ir import (
     Shuffle,
     ShuffleMode,
     Stmt,
+    ThreadGroup,
     WaveBarrier,
     bitcast,
     cast,
@@ -53,7 +54,8 @@ def split_waves(kernel: Kernel, context: Context) -> Kernel:
     """Needs the tile level. Makes each half of a wave of 64 lanes one warp, and refuses barriers that AMD lacks."""
     if not any(isinstance(stmt, Shuffle | WaveBarrier | Barrier) for stmt in walk.statements(kernel.body)):
         return kernel
-    target, divergent = context.target, Divergence(kernel, context).divergent
+    groups = [stmt for stmt in walk.statements(kernel.body) if isinstance(stmt, ThreadGroup)]
+    target, divergent = context.target, Divergence(kernel, context).divergent.union(walk.statements(groups))
 
     def own_half(mask: Expr | None) -> Expr:
         lanes = const(0xFFFFFFFF, uint64) if mask is None else cast(mask, uint64)
@@ -61,7 +63,7 @@ def split_waves(kernel: Kernel, context: Context) -> Kernel:
 
     def change(stmt: Stmt) -> Body | None:
         if isinstance(stmt, Barrier) and stmt.name is not None:
-            if stmt.waits and stmt.count in (None, kernel.threads):
+            if stmt.waits and stmt.count in (None, kernel.threads) and stmt not in divergent:
                 return (Barrier(span=stmt.span),)
             message = f"{target.name} has no named barriers for part of a block"
             raise UnsupportedError(message, stmt.span, "Use T.sync_threads() with no arguments, on all threads.")
