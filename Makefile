@@ -8,8 +8,9 @@ TORCH ?= torch==2.13.0
 demo: .venv/.demo
 	$(BIN)/tilebridge demo
 
-test: lint
+test: lint .venv/.newest-triton
 	$(BIN)/pytest -n 2
+	PYTHONPATH=.venv/newest-triton $(BIN)/pytest -n 2 tests/frontends/triton
 	$(BIN)/tilebridge bench --quick
 
 lint: .venv/.test
@@ -26,5 +27,10 @@ $(BIN)/python:
 	touch $@
 
 .venv/.test: pyproject.toml setup.py | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[dev]' '$(TORCH)'
+	$(BIN)/python -m pip install --quiet --editable '.[dev]' '$(TORCH)' 'triton==3.6.*'
+	touch $@
+
+# The bridge's tests run on the oldest supported Triton, and again on the newest.
+.venv/.newest-triton: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/newest-triton 'triton==3.9.*'
 	touch $@
