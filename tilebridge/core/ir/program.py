@@ -51,8 +51,9 @@ class Program:
 
     @property
     def sizes(self) -> tuple[Var, ...]:
-        """Every variable in the tensors' shapes and strides, in order of first appearance."""
+        """The variables of the tensors' shapes and strides as they appear, then the parameters declared as sizes."""
         extents = [extent for tensor in self.tensors for extent in (*tensor.shape, *tensor.strides)]
+        extents += [each for each in self.params if isinstance(each, Var) and each.high == LARGEST_SIZE]
         return tuple(dict.fromkeys(var for extent in extents for var in sorted(extent.free, key=lambda v: v.order)))
 
 
