@@ -14,14 +14,16 @@ def port(
         list[str] | None,
         typer.Argument(metavar="[ARGUMENT]...", help="The script's, or with --grid the kernel's: x=fp32[4096] n=4096."),
     ] = None,
-    grid: Annotated[str | None, typer.Option(help="Such as 4 or 8,2. Launches KERNEL once, and runs no script.")] = None,
+    grid: Annotated[
+        str | None, typer.Option(help="Such as 4 or 8,2. Launches KERNEL once, and runs no script.")
+    ] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="By default FILE_tile.py.")] = None,
     force: Annotated[bool, typer.Option(help="Overwrite the output.")] = False,
     target: Annotated[str | None, typer.Option(help="Where to run the original and the port.")] = None,
 ) -> None:
     """Rewrite Triton kernels as tile source, and check each against its original on the inputs of one launch."""
     from tilebridge.cli.run import run_script
-    from tilebridge.cli.sources import find_object, split_arguments
+    from tilebridge.cli.sources import _import, _split
     from tilebridge.frontends.triton.porting import checks, modules, recording
 
     file, colon, name = source.rpartition(":")
@@ -33,7 +35,9 @@ def port(
         raise ArgumentError("--grid needs a kernel", hint="Write FILE:KERNEL.")
     with recording.recorded(name) as records:
         if grid:
-            recording.launch(find_object(source), grid, *split_arguments(arguments or ()), target)
+            if name not in (defined := _import(Path(file))):
+                raise ArgumentError(f"{file} defines no {name}")
+            recording.launch(defined[name], grid, *_split(arguments or ()), target)
         else:
             try:
                 run_script(file, arguments or (), False, target)

@@ -16,7 +16,7 @@ def _strides(buffer: Buffer, out: Writer) -> str | None:
     return None if is_dense else out.any(buffer.strides)
 
 
-def _tensor_type(buffer: Buffer, out: Writer) -> str:
+def tensor_type(buffer: Buffer, out: Writer) -> str:
     shape, dtype, strides = out.any(buffer.shape), f"T.{buffer.dtype}", _strides(buffer, out)
     return call("Tensor", shape, dtype) if strides is None else call("StridedTensor", shape, strides, dtype)
 
@@ -53,7 +53,7 @@ def _launch(kernel: Kernel | ThreadKernel, out: Writer, usual_name: str) -> str:
     return f"with {launch} as {blocks[0] if len(blocks) == 1 else '(' + ', '.join(blocks) + ')'}"
 
 
-def _write_kernel(kernel: Kernel, out: Writer, usual_name: str) -> None:
+def write_kernel(kernel: Kernel, out: Writer, usual_name: str) -> None:
     with out.block(_launch(kernel, out, usual_name)):
         if kernel.band:
             out.line(f"T.use_swizzle({kernel.band})")
@@ -78,7 +78,7 @@ def print_program(program: Program) -> str:
     _write_sizes(program, out)
     sizes, function = set(program.sizes), out.fresh(program.name)
     types = [
-        _tensor_type(p, out) if isinstance(p, Buffer) else out.name(p) if p in sizes else f"T.{p.dtype}"
+        tensor_type(p, out) if isinstance(p, Buffer) else out.name(p) if p in sizes else f"T.{p.dtype}"
         for p in program.params
     ]
     name, outputs = function != program.name and repr(program.name), list(program.outputs) or None
@@ -90,7 +90,7 @@ def print_program(program: Program) -> str:
         for buffer in program.scratch:
             _allocate(buffer, out)
         for position, kernel in enumerate(program.kernels):
-            _write_kernel(kernel, out, f"{program.name}_{position}" if position else program.name)
+            write_kernel(kernel, out, f"{program.name}_{position}" if position else program.name)
     return "\n".join(out.lines) + "\n"
 
 
@@ -100,7 +100,7 @@ def _write_plan(kernel: ThreadKernel, out: Writer) -> None:
             out.line(f"{argument.name}: {out.record(argument)}")
         elif isinstance(argument, Buffer):
             out.remarks += ["written"] if argument in kernel.written else []
-            out.line(f"{out.name(argument)}: {_tensor_type(argument, out)}")
+            out.line(f"{out.name(argument)}: {tensor_type(argument, out)}")
         else:
             out.line(f"{out.bind(argument, Var('', argument.dtype))}: T.{argument.dtype}")
     out.line(f"# shared bytes: {kernel.shared_bytes}; resident blocks: {kernel.resident_blocks}")
@@ -110,7 +110,7 @@ def print_kernel(kernel: Kernel | ThreadKernel) -> str:
     """A kernel at any stage of lowering, for reading. It need not compile."""
     out = Writer()
     if isinstance(kernel, Kernel):
-        _write_kernel(kernel, out, "")
+        write_kernel(kernel, out, "")
     else:
         _write_plan(kernel, out)
         with out.block(_launch(kernel, out, "")):

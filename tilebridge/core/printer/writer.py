@@ -81,22 +81,22 @@ class Writer:
         for node in walk.nodes([value], lambda node: node not in known):
             for arg in node.args:
                 if len(known[arg].source) > LONGEST_OPERAND and known[arg].source not in self.taken:
-                    self._name_operand(arg, known[arg])
-            self._remember(node, spell(node, known, self.name))
+                    self.name_operand(arg, known[arg])
+            self.remember(node, spell(node, known, self.name))
         return known[value]
 
-    def _remember(self, node: Expr, text: Text) -> None:
+    def remember(self, node: Expr, text: Text) -> None:
         if node.reads_memory:
             self.loaded[node] = text
         else:
             self.known[node] = text
             self.scoped.append(node)
 
-    def _name_operand(self, node: Expr, text: Text) -> None:
-        name = self.fresh("t")
+    def name_operand(self, node: Expr, text: Text, wanted: str = "t") -> None:
+        name = self.fresh(wanted)
         source = f"T.meta_var({text.source})" if node.reads_memory else text.source
         self.lines.append(f"{'    ' * self.depth}{name} = {source}")
-        self._remember(node, Text(name))
+        self.remember(node, Text(name))
 
     def expr(self, value: Expr) -> str:
         return self.text(value).source

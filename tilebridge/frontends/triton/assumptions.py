@@ -10,7 +10,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tilebridge.core.ir import Expr, Var, const, maximum, minimum, walk
+from tilebridge.core.ir import INDEX, Expr, Var, cast, const, maximum, minimum, walk
+from tilebridge.core.ir.dtypes import boolean
+
+_OVERFLOW = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,10 @@ class _AtLaunch(walk.Substitution):
 
 
 class Assumptions:
-    def __init__(self) -> None:
+    def __init__(self, is_general: bool) -> None:
+        self.is_general = is_general
+        self.relied_on: list[Expr] = []
+        """In a general kernel, which has no guards: what is yet to be asserted. That nothing overflows is not."""
         self.sample: dict[Var, int] = {}
         """The integers that are known at launch, with their values in the sample."""
         self.extents: dict[Var, Expr] = {}
@@ -59,10 +65,17 @@ class Assumptions:
         if value.reads_memory or not self._inputs(value):
             return False
         bound = Bound(value, low, high)
-        return self.answers.setdefault(bound, self._in_sample.holds(bound))
+        holds = self.answers.setdefault(bound, self._in_sample.holds(bound))
+        if holds and self.is_general:
+            number = cast(value, INDEX)
+            tests = [number >= low] * (low > -_OVERFLOW) + [number <= high] * (high < _OVERFLOW)
+            self.relied_on += [value] if value.dtype is boolean else tests
+        return holds
 
     def narrowed(self, value: Expr, low: int, high: int) -> Expr | None:
         """An equal expression whose static range lies within these bounds, if they can be relied on."""
+        if self.is_general and isinstance(value, Var) and value in self.sample and value.low >= 0:
+            return value  # The runtime specialises a size by itself.
         if not self.within(value, low, high):
             return None
         step = value.divisor or 1

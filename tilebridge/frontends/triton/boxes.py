@@ -19,7 +19,7 @@ from tilebridge.core.ir.linear import coefficient, combine, terms_of
 from tilebridge.frontends.triton.builder import Builder
 from tilebridge.frontends.triton.values import Value
 
-_LONGEST = (1 << 31) - (1 << 20)
+LONGEST = (1 << 31) - (1 << 20)
 """The extent of an axis that nothing bounds. Copy engines count in 32 bits."""
 _LARGEST_STRIDE = 1 << 36
 _UNIT_BYTES = 16
@@ -161,9 +161,9 @@ class _Recovery:
             origin = self._moving_part(-self.ends[axis])
             if not self.assumptions.within(origin, 0, INDEX.limits[1]):
                 raise _NoBoxError("a bound is not known at launch, or the tile may start before the tensor")
-        if axis not in self.ends and not self.assumptions.within(origin, -_LONGEST, _LONGEST - axis.high - 1):
+        if axis not in self.ends and not self.assumptions.within(origin, -LONGEST, LONGEST - axis.high - 1):
             raise _NoBoxError("an axis may be too long")
-        extent = origin + self.ends[axis] if axis in self.ends else const(_LONGEST)
+        extent = origin + self.ends[axis] if axis in self.ends else const(LONGEST)
         if not self.assumptions.is_known_at_launch(extent):
             raise _NoBoxError("a bound is not known at launch")
         self._take(origin * self.strides[axis])
@@ -172,22 +172,36 @@ class _Recovery:
 
     def _unbounded(self, axis: Expr) -> tuple[Expr, Expr]:
         origin = _quotient(self.rest, self.strides[axis])
-        if origin is ZERO or not self.assumptions.within(origin, 0, _LONGEST - axis.high - 1):
+        if origin is ZERO or not self.assumptions.within(origin, 0, LONGEST - axis.high - 1):
             return ZERO, const(axis.high + 1)
         self._take(origin * self.strides[axis])
-        return maximum(origin, 0), const(_LONGEST)
+        return maximum(origin, 0), const(LONGEST)
 
     def _offset(self, unit: int) -> Expr:
         """What is left of the address, as an index along an axis whose stride is `unit`."""
         if self.rest.divisor % unit:
             raise _NoBoxError(f"the tile is not known to start at a multiple of {_UNIT_BYTES} bytes")
         origin, assumptions = self.rest // unit, self.assumptions
-        if not assumptions.within(origin, 0, _LONGEST - 1):
+        if not assumptions.within(origin, 0, LONGEST - 1):
             if all(var in assumptions.sample or var in assumptions.extents for var in origin.free):
                 raise _NoBoxError("the tile may start before the tensor, or too far into it")
             message = "a tile that a loaded offset places starts before its pointer, or 32 GB past it"
-            self.builder.emit(Assert((origin >= 0) & (origin < _LONGEST), message))
+            self.builder.emit(Assert((origin >= 0) & (origin < LONGEST), message))
         return maximum(origin, 0)
+
+    def _batches(self) -> list[tuple[Expr, Expr, Expr, int]]:
+        """An axis for each size that multiplies what is left. Its alignment is then the runtime's to find."""
+        strides: dict[Expr, None] = {}
+        for atoms in _expanded(self.rest):
+            sizes = tuple(atom for atom in atoms if self.assumptions.is_known_at_launch(atom))
+            strides |= {_collected({sizes: 1}): None} if sizes else {}
+        sides = []
+        for stride in strides:
+            origin, pitch = _quotient(self.rest, stride), self.assumptions.narrowed(stride, 1, _LARGEST_STRIDE)
+            if pitch is not None and origin is not ZERO and self.assumptions.within(origin, 0, LONGEST - 1):
+                self._take(origin * stride)
+                sides.append((maximum(origin, 0), const(LONGEST), pitch, 1))
+        return sides
 
     def box(self) -> Box:
         assert self.pointer.pointee
@@ -200,9 +214,11 @@ class _Recovery:
         places = {axis: self._bounded(axis) for axis in order if axis in self.ends or axis in self.origins}
         places |= {axis: self._unbounded(axis) for axis in order if axis not in places}
         sides = [(*places[axis], stride, axis.high + 1) for axis, stride in zip(order, strides, strict=True)]
+        unit = _UNIT_BYTES // dtype.bytes
+        if self.assumptions.is_general and self.rest.divisor % unit:
+            sides[:0] = self._batches()
         if self.rest is not ZERO:
-            unit = _UNIT_BYTES // dtype.bytes
-            sides.insert(0, (self._offset(unit), const(_LONGEST), const(unit), 1))
+            sides.insert(0, (self._offset(unit), const(LONGEST), const(unit), 1))
         origin, shape, steps, extents = zip(*sides, strict=True)
         return Box(Region(self.builder.parameters.view(root, dtype, shape, steps), origin, extents), tuple(moving))
 
@@ -211,12 +227,14 @@ def recover(builder: Builder, pointer: Value, mask: Expr, explain: bool) -> Box 
     """The box whose elements within bounds are just those that the mask selects. Only a kernel with dots gains."""
     if not builder.has_dots or sum(extent > 1 for extent in pointer.shape) < 2:
         return None
+    relied = len(builder.assumptions.relied_on)
     try:
         recovery = _Recovery(builder, pointer)
         for test in sorted(conjuncts(mask), key=lambda test: test.free.isdisjoint(pointer.axes)):
             recovery.read(test)
         return recovery.box()
     except _NoBoxError as reason:
+        del builder.assumptions.relied_on[relied:]
         if explain:
             builder.note(f"not a box, so no copy engine moves it: {reason}")
         return None

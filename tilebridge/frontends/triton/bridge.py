@@ -18,7 +18,7 @@ from tilebridge.frontends.triton.arguments import allocation_of, presented
 from tilebridge.frontends.triton.compiled import Bound, Compiled
 from tilebridge.plugins.devices import HOST
 from tilebridge.runtime import arrays, destinations, profiler
-from tilebridge.runtime.memo import remember
+from tilebridge.runtime.memo import forget_with_plugins, remember
 
 _bits = struct.Struct("d").pack
 _ABSENT = object()
@@ -69,6 +69,7 @@ class Launcher:
         self._globals = [(scope, name, scope.get(name)) for (name, _), (_, scope) in self.fn.used_global_vals.items()]
         self._readers: dict[Hashable, tuple[Callable[..., Hashable], dict[Hashable, Bound]]] = {}
         self._compiled: dict[Hashable, Compiled] = {}
+        forget_with_plugins(self, self._readers, self._compiled)
 
     def _is_stale(self) -> bool:
         for scope, name, value in self._globals:

@@ -7,8 +7,26 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
+from tilebridge.core.addressing import throughout
 from tilebridge.core.errors import Span, UnsupportedError
-from tilebridge.core.ir import ZERO, Buffer, DType, Expr, Let, Load, Note, Op, Parallel, Space, Stmt, Store, Var, const
+from tilebridge.core.ir import (
+    TRUE,
+    ZERO,
+    Assert,
+    Buffer,
+    DType,
+    Expr,
+    Let,
+    Load,
+    Note,
+    Op,
+    Parallel,
+    Space,
+    Stmt,
+    Store,
+    Var,
+    const,
+)
 from tilebridge.frontends.triton.assumptions import Assumptions
 from tilebridge.frontends.triton.integers import Integers
 from tilebridge.frontends.triton.mlir import Operation, Result, Type
@@ -74,14 +92,31 @@ class Builder:
             self.integers.axes.add(axis)
         return self._axes[position, extent]
 
+    def assert_assumptions(self) -> None:
+        """Emits the tests of what a general kernel has come to rely on."""
+        tests, self.assumptions.relied_on = self.assumptions.relied_on, []
+        for test in tests:
+            axes = sorted(test.free & self.integers.axes, key=lambda axis: axis.order)
+            whole = throughout(test, axes)
+            check = Assert(test if whole is None else whole, "the port does not cover these sizes", span=self.span)
+            if whole is None:
+                self.parallel(axes, [check])
+            elif whole is not TRUE and all(
+                stmt.condition is not whole for stmt in self.body if isinstance(stmt, Assert)
+            ):
+                self.body.append(check)
+
     def emit(self, stmt: Stmt) -> None:
+        self.assert_assumptions()
         self.body.append(stmt if stmt.span else dataclasses.replace(stmt, span=self.span))
 
     @contextlib.contextmanager
     def nested(self) -> Iterator[list[Stmt]]:
         """Collects what is emitted meanwhile, apart from the body in hand."""
+        self.assert_assumptions()
         outer, place, self.body = self.body, (self.op, self.span), []
         yield self.body
+        self.assert_assumptions()
         self.body, (self.op, self.span) = outer, place
 
     def parallel(self, axes: Sequence[Expr], body: Iterable[Stmt]) -> None:

@@ -46,8 +46,8 @@ _CHEAP = 6
 def _settled(builder: Builder, result: Result, value: Value) -> Value:
     """Computes a tensor now if leaving it as an expression would repeat work."""
     expr = value.expr
-    if result.name and expr.args:
-        builder.names.setdefault(expr, result.name)
+    if result.name and expr.args and not value.pointee:
+        builder.names.setdefault(builder.integers.lifted(expr) if is_index(expr) else expr, result.name)
     if value.pointee or value.is_uniform or isinstance(expr, Load):
         return value
     in_loop = any(user.depth > result.depth for user in result.users)

@@ -28,6 +28,8 @@ from tilebridge.frontends.triton.control import pure_region
 from tilebridge.frontends.triton.mlir import Operation
 from tilebridge.frontends.triton.values import Value
 
+_NAMES: dict[Op | None, str] = {Op.ADD: "total", Op.MAX: "peak", Op.MIN: "least"}
+
 
 def _identity(result: Expr, left: Var, right: Var) -> Expr | None:
     if not (isinstance(result, Apply) and result.args in ((left, right), (right, left))):
@@ -61,11 +63,13 @@ def _fold(builder: Builder, op: Operation, *values: Value) -> list[Value]:
     if any(value.pointee for value in values):
         raise builder.refuse("of pointers")
     along, own, is_scan = op.number("axis"), values[0].axes, op.name == "tt.scan"
-    axes, name = builder.axes(op.type.shape), op.results[0].name or "folded"
+    axes = builder.axes(op.type.shape)
     if values[0].shape[along] == 1:
         place = own if is_scan else (*axes[:along], own[along], *axes[along:])
         return [Value(value.at(place), axes) for value in values]
     combiner = _combiner(builder, op, values)
+    kind = combiner.results[0]
+    name = op.results[0].name or _NAMES.get(kind.op if isinstance(kind, Apply) else None, "folded")
     terms = [*values, Value(TRUE, own)][: len(combiner.left)]
     sources = tuple(builder.whole(value, f"{name}_terms").buffer.whole for value in terms)
     results = [builder.tile(name, value.dtype, axes) for value in terms]

@@ -72,6 +72,9 @@ class Imported:
         )
         self.written = {access.buffer.storage for access in accesses(self.body) if access.mode is not Mode.READ}
         self.follows_addresses = builder.touches_any_memory or parameters.memory in parameters.params
+        self.takes_addresses = len({parameters.positions.get(each) for each in parameters.params}) < len(
+            parameters.params
+        )
         self.needs_device = builder.needs_device
 
     def program(self, overlapping: bool) -> Program:

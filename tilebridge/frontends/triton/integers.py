@@ -79,5 +79,5 @@ class Integers:
         return cast(x // y if op is Op.TRUNCDIV else x % y + low, dtype)
 
     def _in_32_bits(self, value: Expr) -> Expr:
-        narrowed = self.assumptions.narrowed(value, 0, GREATEST)
+        narrowed = None if self.assumptions.is_general else self.assumptions.narrowed(value, 0, GREATEST)
         return value if narrowed is None else narrowed

@@ -69,11 +69,12 @@ def _padding(window: Window, is_nan: bool) -> Expr:
 
 def _load(builder: Builder, op: Operation, pointer: Value, mask: Expr, other: Expr | None) -> Value:
     assert pointer.pointee
-    name, dtype, axes = op.results[0].name, pointer.pointee.dtype, pointer.axes
+    root, dtype, axes = pointer.pointee.root, pointer.pointee.dtype, pointer.axes
+    name = op.results[0].name or f"{root.name.removesuffix('_ptr') if root else 'loaded'}_{'tile' if axes else 'value'}"
     zero, is_operand = const(0, dtype), feeds_only_dots(op.results[0])
     other = zero if other is None else other
     if op.number("isVolatile"):
-        polled = _atomic(builder, AtomicOp.LOAD, pointer, None, mask, Order.RELAXED, Scope.SYSTEM, name or "polled")
+        polled = _atomic(builder, AtomicOp.LOAD, pointer, None, mask, Order.RELAXED, Scope.SYSTEM, name)
         return polled.holding(select(mask, polled.expr, other))
     box = boxes.recover(builder, pointer, mask, explain=is_operand)
     if box is None:
@@ -85,7 +86,7 @@ def _load(builder: Builder, op: Operation, pointer: Value, mask: Expr, other: Ex
             return value.holding(builder.whole(Value(value.expr, tuple(order)), name, Space.SHARED))
         return builder.computed(value, name)
     if is_operand and (other is zero or mask is TRUE):
-        element = builder.tile(name or box.region.buffer.name + "_tile", dtype, box.axes, Space.SHARED)
+        element = builder.tile(name, dtype, box.axes, Space.SHARED)
         builder.emit(Copy(box.region, element.buffer.whole))
         return Value(element, axes)
     return builder.computed(Value(box.element if other is zero else select(mask, box.element, other), axes), name)

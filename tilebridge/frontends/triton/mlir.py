@@ -103,6 +103,13 @@ def _result_types(signature: str) -> list[Type]:
     return [_type(text) for text in re.split(r", (?![^<]*>)", listed) if text]
 
 
+def _unname_operands(op: Operation) -> None:
+    """Every step of an assignment carries the variable's name, which belongs to the last alone."""
+    for operand in op.operands if op.results else ():
+        if operand.source and operand.source.span == op.span and operand.name == op.results[0].name:
+            operand.name = ""
+
+
 class _Reader:
     def __init__(self, text: str, library: str) -> None:
         self.library = library
@@ -168,6 +175,7 @@ class _Reader:
             else:
                 blocks = blocks or [Block()]
                 blocks[-1].operations.append(self.operation(line, depth, labels))
+                _unname_operands(blocks[-1].operations[-1])
         raise InternalError(f"a region of {op.name} does not end")
 
 

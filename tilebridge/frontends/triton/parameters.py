@@ -18,7 +18,7 @@ from tilebridge.frontends.triton.values import Pointee, Value
 MEMORY_START, _MEMORY_BYTES = 4096, 1 << 47
 """The tensor through which addresses that come from data are followed."""
 _GRID_LIMITS = ((65535, 1 << 20, (1 << 31) - 1), (1, 65535, (1 << 31) - 1), (1, 65535, (1 << 31) - 1))
-_LARGEST_SIZE = 1 << 30
+LARGEST_PLAIN_SIZE = 1 << 30
 """Up to here, a size can be rounded up to whole tiles without leaving 32 bits."""
 
 
@@ -44,7 +44,7 @@ def integer_facts(value: int, leaf: Leaf) -> Facts:
     if value == 1 and leaf.specialised:
         return Facts(1, 1)
     divisor = min(value & -value or 16, 16) if leaf.specialised and value % 4 == 0 else 1
-    low, high = (value > 0, _LARGEST_SIZE) if 0 <= value <= _LARGEST_SIZE else leaf.dtype.limits
+    low, high = (value > 0, LARGEST_PLAIN_SIZE) if 0 <= value <= LARGEST_PLAIN_SIZE else leaf.dtype.limits
     return Facts(-(-low // divisor) * divisor, high // divisor * divisor, divisor)
 
 
@@ -73,10 +73,18 @@ class Parameters:
     """
 
     def __init__(
-        self, leaves: Sequence[Leaf], numbers: Sequence[Any], aliases: Mapping[int, int], span: Span | None
+        self,
+        leaves: Sequence[Leaf],
+        numbers: Sequence[Any],
+        aliases: Mapping[int, int],
+        span: Span | None,
+        is_general: bool = False,
     ) -> None:
+        """A kernel that `is_general` takes any sizes, and asserts on the device what others check at launch."""
         self.span = span
-        self.assumptions = Assumptions()
+        self.assumptions = Assumptions(is_general)
+        self.constants: dict[str, int] = {}
+        """The sizes that are compiled in."""
         self.positions: dict[Buffer | Var, int] = {}
         """Among the numbers of a launch."""
         self.params: list[Buffer | Var] = []
@@ -97,12 +105,14 @@ class Parameters:
         self.grid: list[Expr] = []
         self.blocks: list[Var] = []
         for axis, limit in enumerate(grid_limits(numbers[at:])):
-            self.grid.append(self._size(f"grid_{'xyz'[axis]}", Facts(1, limit), at + axis))
+            limit = _GRID_LIMITS[axis][-1] if is_general and limit > 1 else limit
+            self.grid.append(self._size(f"grid_{'xyz'[axis]}", Facts(1, limit), at + axis) if limit > 1 else ONE)
             self.blocks.append(Var.below(f"block_{'xyz'[axis]}", limit))
             self.assumptions.extents[self.blocks[-1]] = self.grid[-1]
 
     def _size(self, name: str, facts: Facts, at: int) -> Expr:
         if facts.low == facts.high:
+            self.constants[name] = facts.low
             return const(facts.low)
         var = Var(name, INDEX, *facts)
         self.params.append(var)
@@ -111,7 +121,10 @@ class Parameters:
 
     def _scalar(self, leaf: Leaf, at: int) -> Value:
         if is_size(leaf):
-            return Value(cast(self._size(leaf.name, integer_facts(self._numbers[at], leaf), at), leaf.dtype))
+            facts = integer_facts(self._numbers[at], leaf)
+            if self.assumptions.is_general and facts.low < facts.high:
+                facts = Facts(0, LARGEST_PLAIN_SIZE) if facts.low >= 0 else Facts(*leaf.dtype.limits)
+            return Value(cast(self._size(leaf.name, facts, at), leaf.dtype))
         var = Var(leaf.name, leaf.dtype)
         self.params.append(var)
         self.positions[var] = at
@@ -158,7 +171,8 @@ class Parameters:
         if root is None:
             self._include(self.memory)
             return self.view(self.memory, dtype, (UNBOUNDED,), (ONE,)), (index - MEMORY_START) // dtype.bytes
-        if not (bounded and (index.low >= 0 or self.assumptions.within(self._roots[root].lead, 0, 0))):
+        may_precede = bounded and index.low < 0 and not self.assumptions.is_general
+        if not bounded or (may_precede and not self.assumptions.within(self._roots[root].lead, 0, 0)):
             return self.view(root, dtype, (UNBOUNDED,), (ONE,)), index
         extent = root.shape[0] * root.dtype.bytes // dtype.bytes
         return root if dtype is root.dtype else self.view(root, dtype, (extent,), (ONE,)), index

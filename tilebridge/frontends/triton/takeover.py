@@ -28,7 +28,7 @@ _ABSENT = object()
 
 
 @contextlib.contextmanager
-def _replaced(owner: Any, name: str, value: object) -> Iterator[None]:
+def replaced(owner: Any, name: str, value: object) -> Iterator[None]:
     previous = vars(owner).get(name, _ABSENT)
     setattr(owner, name, value)
     try:
@@ -104,12 +104,12 @@ def _launches(name: str | None) -> Iterator[contextlib.AbstractContextManager[No
             raise UnsupportedError("triton.compile of a file of Triton's IR is not supported")
         return Compiled(src, {key: value for key, value in (options or {}).items() if key in ttir.OPTIONS}, name)
 
-    yield _replaced(triton.JITFunction, "run", run)
-    yield _replaced(triton.JITFunction, "__getitem__", lambda kernel, grid: from_triton(kernel, name)[grid])
-    yield _replaced(tuner, "run", lambda kernel, /, *args, **kwargs: tuned(tune, kernel, args, kwargs))
-    yield _replaced(tuner, "warmup", lambda kernel, /, *args, **kwargs: tuned(warm, kernel, args, kwargs))
+    yield replaced(triton.JITFunction, "run", run)
+    yield replaced(triton.JITFunction, "__getitem__", lambda kernel, grid: from_triton(kernel, name)[grid])
+    yield replaced(tuner, "run", lambda kernel, /, *args, **kwargs: tuned(tune, kernel, args, kwargs))
+    yield replaced(tuner, "warmup", lambda kernel, /, *args, **kwargs: tuned(warm, kernel, args, kwargs))
     for module in (triton, triton.compiler, sys.modules["triton.compiler.compiler"]):
-        yield _replaced(module, "compile", compile_)
+        yield replaced(module, "compile", compile_)
 
 
 class _ImportWatch(importlib.abc.MetaPathFinder):
