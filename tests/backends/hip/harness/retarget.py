@@ -3,6 +3,7 @@
 Each AMD intrinsic becomes a call of its model. Arguments are read at the offsets that the code object itself records.
 """
 
+import collections
 import re
 import struct
 
@@ -13,7 +14,7 @@ _TYPE = re.compile(r"<\d+ x \w+>|\b(?:void|ptr|i\d+|half|bfloat|float|double)\b"
 _OVERLOADS = re.compile(r"(\.(v\d+)?(i\d+|f\d+|bf16|p\d+))+$")
 _RANGE = re.compile(r"range\([^)]*\)")
 _STRING = re.compile(r'(\] c"[^"]*")')
-_SHARED = re.compile(r"^(@\S+) = .*addrspace\(3\) global .*$", re.MULTILINE)
+_SHARED = re.compile(r"^(@\S+) = .*addrspace\(3\) global (.*) (?:undef|poison).*$", re.MULTILINE)
 _REWRITES = [
     (r"^(target |attributes #|@llvm\.compiler\.used|!llvm\.).*$", ""),
     (r',? addrspace\(\d+\)| syncscope\("[^"]*"\)| #\d+(?=$|[ ,])| (protected|hidden|amdgpu_kernel|inreg)(?= )', ""),
@@ -89,10 +90,20 @@ def _entry(kernel, text):
     return "\n".join([*lines, f"@described_{name} = global {{ptr, i32, i32, i32, i32}} {{ptr @run_{name}, {figures}}}"])
 
 
+def _with_one_lds(text):
+    """LLVM may cut a kernel's array into variables named after it. They are packed again, largest first."""
+    sizes = {name: _bytes(kind.replace("[", "<").replace("]", ">")) for name, kind in _SHARED.findall(text)}
+    text, used = _SHARED.sub("", text), collections.Counter()
+    for name in sorted(sizes, key=sizes.get, reverse=True):
+        array = name.partition(".")[0]
+        place = f"getelementptr (i8, ptr @standin_lds, i64 {used[array]})"
+        text = re.sub(re.escape(name) + r"(?![\w.])", place, text)
+        used[array] += sizes[name]
+    return text
+
+
 def retarget(text, kernels, arch):
-    for name in _SHARED.findall(text):
-        text = re.sub(re.escape(name) + r"(?![\w.])", "@standin_lds", text)
-    text = _SHARED.sub("", text)
+    text = _with_one_lds(text)
     families = {_family(name) for _, name, _ in _INTRINSIC.findall(text)}
     text = _INTRINSIC.sub(lambda declaration: _wrapper(declaration, arch), text)
     parts = _STRING.split(text)
