@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from tilebridge.runtime.cache import clear_cache, disable_cache, enable_cache
     from tilebridge.runtime.exports import load
     from tilebridge.runtime.jit import jit
-    from tilebridge.runtime.kernel import JITKernel, compile
+    from tilebridge.runtime.kernel import JITKernel, compile, par_compile
     from tilebridge.runtime.pass_configs import PassConfigKey
     from tilebridge.runtime.profiler import TensorSupplyType
 
@@ -38,6 +38,7 @@ __all__ = [
     "jit",
     "load",
     "next_power_of_2",
+    "par_compile",
     "to_device",
     "triton_backend",
 ]
@@ -52,7 +53,7 @@ _HOMES = {
     "runtime.cache": ("clear_cache", "disable_cache", "enable_cache"),
     "runtime.exports": ("load",),
     "runtime.jit": ("jit",),
-    "runtime.kernel": ("JITKernel", "compile"),
+    "runtime.kernel": ("JITKernel", "compile", "par_compile"),
     "runtime.pass_configs": ("PassConfigKey",),
     "runtime.profiler": ("TensorSupplyType",),
 }

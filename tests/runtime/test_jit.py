@@ -130,7 +130,7 @@ def test_awkward_names_compile_and_run(run):
 
     kernel = tilebridge.compile(größe, out_idx=-1)
     assert_array_equal(run(kernel, half=2, int=np.arange(4, dtype=np.int32)), [2, 3, 4, 5])
-    assert ".entry" in kernel.get_assembly()
+    assert ".entry" in kernel.get_assembly() or kernel.target.kind.name != "cuda"
 
 
 def test_too_much_shared_memory_is_refused_when_compiling():

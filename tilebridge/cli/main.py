@@ -9,7 +9,7 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from tilebridge.cli import bench, plugins
+from tilebridge.cli import bench, plugins, port
 from tilebridge.core.errors import TargetError, TileError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -90,7 +90,7 @@ def compile_kernel(
     found = find_kernel(kernel, arguments or (), target)
     outputs = {
         Emit.IR: lambda: print_program(found.program),
-        Emit.SOURCE: found.get_kernel_source,
+        Emit.SOURCE: lambda: found.compiler.source(found.variant.target, found.variant.guards),
         Emit.ASM: found.get_assembly,
         Emit.EXPLAIN: found.explain,
     }
@@ -130,6 +130,7 @@ def clear() -> None:
     print(f"Removed {clear_cache()} files.")
 
 
+app.command(context_settings={"ignore_unknown_options": True})(port.port)
 app.command()(plugins.conformance)
 app.command("new-backend")(plugins.new_backend)
 

@@ -25,6 +25,8 @@ def _value(text: str) -> object:
     try:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError):
+        if text[:1].isdigit():
+            raise ArgumentError(f"{text} is not a number", hint="To pass it as text, put it in quotes.") from None
         return text
 
 

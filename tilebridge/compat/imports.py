@@ -70,6 +70,8 @@ class StandIn(ModuleType):
         source = importlib.import_module(_SOURCES[path]) if path in _SOURCES else None
         if source and (name != "__file__" or not path) and hasattr(source, name):
             return getattr(source, name)
+        if inner == "DataType":
+            return importlib.import_module(_LANGUAGE).dtype
         if name.startswith("__") or (not path and name not in PACKAGES):
             raise _refusal(f"{self.__name__}.{name}")
         return StandIn(f"{self.__name__}.{name}")

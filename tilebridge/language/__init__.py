@@ -4,9 +4,8 @@
 # ruff: noqa: F401
 # mypy: implicit-reexport
 
-import contextlib as _contextlib
-
 from tilebridge.frontends.tile import declarations as _declarations
+from tilebridge.frontends.tile import dtypes as _dtypes
 from tilebridge.frontends.tile import intrinsics as _intrinsics
 from tilebridge.frontends.tile import layouts as _layouts
 from tilebridge.frontends.tile import unbuilt as _unbuilt
@@ -51,10 +50,12 @@ from tilebridge.frontends.tile.intrinsics import (
     any_of,
     asinh,
     atanh,
+    clamp_symmetric,
     dp4a,
     evaluate,
     im2col,
     ldexp,
+    nextafter,
     ptx_cp_async,
     transpose,
 )
@@ -74,7 +75,7 @@ from tilebridge.frontends.tile.kernels import (
     thread_binding,
     use_swizzle,
 )
-from tilebridge.frontends.tile.layouts import Layout, annotate_layout, annotate_safe_value
+from tilebridge.frontends.tile.layouts import Layout, annotate_layout, annotate_safe_value, sblock
 from tilebridge.frontends.tile.loops import Parallel, Persistent, Pipelined, grid, serial, unroll, vectorized
 from tilebridge.frontends.tile.matrices import GemmWarpPolicy, gemm
 from tilebridge.frontends.tile.random import rng_init, rng_rand, rng_rand_float
@@ -178,6 +179,7 @@ from tilebridge.frontends.tile.scalars import (
     truncdiv,
     truncmod,
 )
+from tilebridge.frontends.tile.signatures import annotate_compile_flags, annotate_pass_configs
 from tilebridge.frontends.tile.threads import (
     named_barrier_arrive,
     shfl_down,
@@ -217,6 +219,7 @@ from tilebridge.language import fp8
 Tensor = Buffer = SharedBuffer = FragmentBuffer = LocalBuffer = _declarations.TensorKind()
 StridedTensor = _declarations.StridedKind()
 Fragment = PartialFragment = _layouts.LayoutHint
+_all_dtypes = _dtypes.NAMES
 ptr = handle = _declarations.Pointer
 
 bool = dtype("bool")
@@ -253,7 +256,7 @@ ldg32, ldg64, ldg128, ldg256 = lds32, lds64, lds128, _ = [_vectors.wide_load(32 
 stg32, stg64, stg128, stg256 = sts32, sts64, sts128, _ = [_vectors.wide_store(32 << shift) for shift in range(4)]
 barrier_arrive = cp_async_barrier_noinc = mbarrier_arrive
 barrier_wait, WarpSpecialize = mbarrier_wait_parity, ws
-sblock = block = _contextlib.nullcontext
+block = sblock
 
 # An asynchronous operation is finished before the next statement, so there is nothing to wait for or to fence.
 async_copy, wgmma_gemm = copy, gemm

@@ -237,6 +237,11 @@ def on_host(value: Any) -> Array:
     return strided(_run_of(view)[0], view.shape, view.strides)
 
 
+def for_reference(inputs: Sequence[Any]) -> list[Any]:
+    """Our own arrays have no arithmetic, so a reference gets NumPy copies of them."""
+    return [value.numpy() if isinstance(value, DeviceArray) else value for value in inputs]
+
+
 def snapshot(value: Any) -> Any:
     """A copy that later launches leave alone."""
     return value.detach().clone() if is_torch(value) else on_host(value)

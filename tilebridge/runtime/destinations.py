@@ -72,6 +72,8 @@ def resolve(name: str | None) -> Destination:
         return Destination(best.target) if best else resolve(SIMULATED)
     backend, _, rest = name.partition(":")
     if registry.interpreter(backend):
+        if name.endswith(":"):
+            raise TargetError(f"{name!r} names no target to simulate", hint=f"Write it as in {SIMULATED}.")
         target = registry.target(rest or SIMULATED.partition(":")[2])
         if not registry.simulable(target):
             raise TargetError(f"{target.name} has no threads to simulate", hint=f"Use {target.name}, or {SIMULATED}.")

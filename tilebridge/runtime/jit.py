@@ -127,7 +127,8 @@ class JITFunction:
             raise ArgumentError(f"{self.function.__name__}: {error}", self.span) from None
         bound.apply_defaults()
         if missing := [name for name in parameters if name not in {*bound.arguments, *optional}]:
-            raise ArgumentError(f"{self.function.__name__} is missing {', '.join(map(repr, missing))}", self.span)
+            message = f"{self.function.__name__} is missing {', '.join(map(repr, missing))}"
+            raise ArgumentError(message, self.span, f"Pass {' '.join(f'{name}=VALUE' for name in missing)}.")
         return dict(bound.arguments) | others
 
     def exact_key(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:

@@ -6,7 +6,7 @@ import dataclasses
 import hashlib
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilebridge.core.errors import ArgumentError, ProgramError
@@ -18,7 +18,7 @@ from tilebridge.runtime.arrays import torch_dtype
 from tilebridge.runtime.compiler import Compiler, to_program
 from tilebridge.runtime.destinations import Destination, TargetName
 from tilebridge.runtime.dispatch import Dispatcher
-from tilebridge.runtime.pass_configs import to_options
+from tilebridge.runtime.pass_configs import Configured, to_options
 from tilebridge.runtime.signature import Signature
 from tilebridge.runtime.variants import Variant, make_variant
 
@@ -110,6 +110,9 @@ class JITKernel(Kernel):
     ref_latency: float | None = None
 
     def __init__(self, program: Program, target: str | None, options: Options) -> None:
+        if isinstance(program, Configured):
+            flags = [flag for flag in program.compile_flags if flag not in options.compile_flags]
+            options = to_options(program.pass_configs, flags, options)
         self.program = program
         self.options = options
         self.compiler = Compiler(program, options)
@@ -169,6 +172,8 @@ class JITKernel(Kernel):
 
     def show_source(self, which: str = "kernel") -> None:
         print(self.get_kernel_source())
+
+    print_source_code = show_source
 
     def get_assembly(self) -> str:
         return self.variant.artifact.binary.assembly
@@ -253,3 +258,11 @@ def compile(
     """
     kernel = JITKernel(with_outputs(to_program(func), out_idx), target, to_options(pass_configs, compile_flags))
     return kernel.build() if kernel.requested_target else kernel
+
+
+def par_compile(funcs: Iterable[object], *, num_workers: int | None = None, **settings: Any) -> list[JITKernel]:
+    """`compile` for several programs, with the device's compiler running in threads."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(num_workers) as pool:
+        return list(pool.map(lambda func: compile(func, **settings).build(), funcs))

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tilebridge.core.errors import UnsupportedError
+from tilebridge.core.ir import Program
 from tilebridge.core.options import Options
 
 
@@ -26,7 +27,6 @@ class PassConfigKey(enum.StrEnum):
     CUDA_KERNELS_OUTPUT_DIR = "cuda.kernels_output_dir"
     TL_ENABLE_DUMP_IR = "tl.enable_dump_ir"
     TL_DUMP_IR_DIR = "tl.dump_ir_path"
-    TL_LAYOUT_VISUALIZATION_ENABLE = "tl.layout_visualization_enable"
 
     # These tune or silence passes that we do not have. No valid kernel's result depends on them.
     ARITH_Z3_RLIMIT = "arith.z3_rlimit"
@@ -69,6 +69,7 @@ class PassConfigKey(enum.StrEnum):
     TL_FORCE_LET_INLINE = "tl.force_let_inline"
     TL_IF_STMT_BINDING_INLINE_REPLAYABLE_BINDS = "tl.if_stmt_binding_inline_replayable_binds"
     TL_LAYOUT_COST_MODEL = "tl.layout_cost_model"
+    TL_LAYOUT_VISUALIZATION_ENABLE = "tl.layout_visualization_enable"
     TL_LAYOUT_VISUALIZATION_FORMATS = "tl.layout_visualization_formats"
     TL_LOOP_UNSWITCHING_ALLOW_NON_TRIVIAL_ELSE = "tl.loop_unswitching_allow_non_trivial_else"
     TL_PASS_PROFILE = "tl.pass_profile"
@@ -90,9 +91,16 @@ _NOT_BUILT = {
     PassConfigKey.CUDA_KERNELS_OUTPUT_DIR,
     PassConfigKey.TL_ENABLE_DUMP_IR,
     PassConfigKey.TL_DUMP_IR_DIR,
-    PassConfigKey.TL_LAYOUT_VISUALIZATION_ENABLE,
 }
 _FAST_MATH_FLAGS = ("--use_fast_math", "-use_fast_math")
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Configured(Program):
+    """A program that brings options of its own."""
+
+    pass_configs: Mapping[Any, object]
+    compile_flags: tuple[str, ...]
 
 
 def _key(name: object) -> PassConfigKey:

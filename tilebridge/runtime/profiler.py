@@ -181,7 +181,7 @@ class Profiler:
     ) -> None:
         """Raises AssertionError if more than the given share of any output differs from the reference's."""
         inputs = self.inputs() if input_tensors is None else input_tensors
-        expected, actual = as_list(reference_program(*inputs)), as_list(self.kernel(*inputs))
+        expected, actual = as_list(reference_program(*arrays.for_reference(inputs))), as_list(self.kernel(*inputs))
         outputs, tolerance = self.kernel.signature.outputs, Tolerance(rtol, atol, max_mismatched_ratio)
         if not outputs or len(expected) != len(outputs):
             raise AssertionError(f"the kernel returns {len(outputs)} outputs, and the reference {len(expected)}")
@@ -198,7 +198,7 @@ class Profiler:
     ) -> None:
         """Hands the kernel's outputs and the reference's to a check of the caller's."""
         inputs = self.inputs() if input_tensors is None else input_tensors
-        expected = as_list(reference_program(*inputs))
+        expected = as_list(reference_program(*arrays.for_reference(inputs)))
         manual_check_prog(as_list(self.kernel(*inputs)), expected)
 
     def assert_consistent(self, repeat: int = 10) -> None:

@@ -22,6 +22,7 @@ from tilebridge.runtime.arrays import View, dense_strides, describe
 from tilebridge.runtime.formulas import Formulas
 
 _LARGEST_DIVISOR = 16
+_OTHER_SHAPES = "Compile the kernel for this shape, or name the extents that vary with T.dynamic."
 _INT32_MAX = (1 << 31) - 1
 
 
@@ -71,7 +72,7 @@ class Parameter:
         try:
             return describe(value)
         except TypeError as error:
-            raise self.error(f"must be a tensor, but {error}") from None
+            raise self.error(f"must be a tensor, but {error}", "Make one, as with numpy.asarray.") from None
         except BufferError as error:
             raise self.error(f"cannot be used in place: {error}", "Pass a plain copy of it.") from None
 
@@ -150,6 +151,8 @@ class Interface:
 
         shapes = used(extent for tensor in tensors for extent in tensor.shape)
         rows = used(extent for tensor in tensors for extent in (*tensor.shape[-1:], *tensor.strides))
+        loose = used(program.sizes) - shapes - used(step for tensor in tensors for step in tensor.strides)
+        rows |= loose
         sizes = tuple(
             Size(var.name, slots[var], min(var.high, LARGEST_SIZE), slots[var] in rows, slots[var] not in shapes)
             for var in program.sizes
@@ -163,7 +166,7 @@ class Interface:
             if _is_linear(extent.args[0] if isinstance(tensor, Packed) and is_op(extent, Op.FLOORDIV) else extent, var)
         ]
         origins.sort(key=lambda origin: origin.position >= parameters[origin.tensor].rank)
-        shaping = used(extent for buffer in (*tensors, *program.scratch) for extent in _extents(buffer))
+        shaping = used(extent for buffer in (*tensors, *program.scratch) for extent in _extents(buffer)) | loose
         innermost = used(step for tensor in tensors for step in tensor.strides[-1:])
         facts = sizes, tuple(origins), shaping, innermost
         return Interface(program.name, span, len(slots) + 1, parameters, scratch, program.outputs, *facts)
@@ -310,7 +313,9 @@ def _check_kind(param: Parameter, view: View) -> None:
         hint = "Arguments are never converted. Convert it first, or compile the kernel for its dtype."
         raise param.error(f"has dtype {view.dtype}, but must have {param.array_dtype}", hint)
     if len(view.shape) != param.rank:
-        raise param.error(f"has rank {len(view.shape)} (shape {view.shape}), but must have rank {param.rank}")
+        raise param.error(
+            f"has rank {len(view.shape)} (shape {view.shape}), but must have rank {param.rank}", "Reshape it."
+        )
     if param.written and not view.writable:
         raise param.error("is read-only, but the kernel writes to it", "Pass a writable array.")
     if any(stride < 0 and _matters(view, axis) for axis, stride in enumerate(view.strides)):
@@ -321,7 +326,7 @@ def _check_layout(param: Parameter, view: View, slots: Sequence[Any], origins: S
     shape, strides = param.layout(slots)
     sizes = f"Here {'; '.join(origins)}." if origins else ""
     if view.shape != shape:
-        raise param.error(f"has shape {view.shape}, but must have {shape}", sizes)
+        raise param.error(f"has shape {view.shape}, but must have {shape}", sizes or _OTHER_SHAPES)
     if any(view.strides[axis] != strides[axis] and _matters(view, axis) for axis in range(param.rank)):
         dense = "Arguments are never copied. Pass a contiguous one, or declare the parameter with strides."
         raise param.error(

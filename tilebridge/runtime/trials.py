@@ -196,7 +196,9 @@ class Search:
             if not rules.skip_check:
                 self._check(trial, kernel, inputs, written, restore)
             if rules.reference and self.reference_latency is None:
-                runs = measure(functools.partial(rules.reference, *inputs), device, _FIRST_RUNS, restore)
+                runs = measure(
+                    functools.partial(rules.reference, *arrays.for_reference(inputs)), device, _FIRST_RUNS, restore
+                )
                 self.reference_latency = 1e3 * min(runs)
             launch = functools.partial(kernel, *inputs)
             first = 1e3 * min(measure(launch, device, _FIRST_RUNS, restore))
@@ -214,7 +216,9 @@ class Search:
         """The results are the outputs. A kernel that has none is judged by the inputs that it writes."""
         rules = self.rules
         if rules.reference and self.expected is None:
-            self.expected = list(map(arrays.snapshot, as_list(rules.reference(*inputs)) or written))
+            given = arrays.for_reference(inputs)
+            changed = [value for param, value in zip(kernel.signature.inputs, given, strict=True) if param.written]
+            self.expected = list(map(arrays.snapshot, as_list(rules.reference(*given)) or changed))
             restore()
         results = as_list(kernel(*inputs)) or written
         if self.expected is None:

@@ -135,6 +135,7 @@ IN_KERNEL = [
     ("T.const('m')  # !", "T.const belongs in a @tilebridge.jit function"),
     ("T.empty((4,))  # !", "T.empty is inside T.Kernel"),
     ("T.tcgen05_gemm(A, S)  # !", "T.tcgen05_gemm is not supported"),
+    ("for i in T.Parallel(4): A[i] = T.shfl_xor(A[i], 1)  # !", "A shuffle needs several threads together"),
     ("T.reduce_summ(F, S)  # !", "Did you mean T.reduce_sum?"),
     ("tilebridge.layout.make_volta_layout(S)  # !", "tilebridge.layout.make_volta_layout is not supported"),
 ]

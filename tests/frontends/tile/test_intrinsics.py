@@ -181,3 +181,33 @@ def test_some_of_cudas_functions_run_everywhere(elementwise):
     x = np.float32([1.0009, -1.0009, 2, 1e6])
     rounded = elementwise(lambda value: T.call_extern("float16", "__float2half_rz", value), "float16", x)
     assert rounded.tolist() == [1, -1, 2, 65504]
+
+
+def test_a_variable_starts_at_zero(launch):
+    @T.prim_func
+    def kernel(X):
+        X: T.Tensor((3,), "int32")
+        with T.Kernel(1, threads=1):
+            for i in range(3):
+                total = T.alloc_var("int32")
+                total += X[i]
+                X[i] = 2 * total
+
+    launch(kernel, x := np.int32([1, 2, 3]))
+    assert x.tolist() == [2, 4, 6]
+
+
+def test_nextafter_and_symmetric_clamps(elementwise):
+    x, y = np.float32([1, 1, -1, 0, 0, 5, np.nan, -7]), np.float32([2, 0.5, 3, -1, 0, np.nan, 1, 7])
+    np.testing.assert_array_equal(elementwise(T.nextafter, "float32", x, y), np.nextafter(x, y))
+    np.testing.assert_array_equal(elementwise(T.clamp_symmetric, "float32", x, abs(y)), np.clip(x, -abs(y), abs(y)))
+
+
+def test_a_program_brings_its_own_options():
+    @T.prim_func
+    def kernel(X: T.Tensor((1,), "float32")):
+        T.annotate_pass_configs({tilebridge.PassConfigKey.TL_ENABLE_FAST_MATH: True})
+        with T.Kernel(1, threads=1):
+            X[0] = T.sin(X[0])
+
+    assert "sin.approx" in tilebridge.compile(kernel, target="cuda:sm_80").get_assembly()

@@ -40,6 +40,9 @@ def compile_source(target: Target, source: str, symbols: Sequence[str], options:
         log = _text(_output(program, "ProgramLog"))
         if status and extra and (status == nvrtc.nvrtcResult.NVRTC_ERROR_INVALID_OPTION or "option" in log):
             raise UnsupportedError(f"{toolchain()} refused the flags {extra}:\n{log}", hint="Check `compile_flags`.")
+        if status and "tb_extern_" in source:
+            hint = "Its source is compiled with no vendor header: see T.call_extern in docs/tilelang.md."
+            raise UnsupportedError(f"{toolchain()} could not compile an external function:\n{_head(log)}", hint=hint)
         if status:
             message = f"{toolchain()} could not compile the generated source for {target.arch}:\n{_head(log)}"
             raise InternalError(message, hint="This is a fault of the compiler. Please report it, with the kernel.")

@@ -1,4 +1,4 @@
-"""Allocating buffers, and viewing them with another shape or dtype. No allocation clears its memory."""
+"""Allocating buffers, and viewing them with another shape or dtype. Only a variable starts with a value."""
 
 from __future__ import annotations
 
@@ -63,15 +63,14 @@ def alloc_local(shape: object, dtype: object = "float32", scope: str = "local") 
 
 
 def alloc_var(dtype: object = "float32", *args: object, scope: str = "local.var", init: object = None) -> Variable:
-    """A mutable scalar for each thread. A second argument is its initial value, or its scope if a string."""
+    """A mutable scalar per thread. A second argument is its initial value (else 0), or its scope if a string."""
     initial = [arg for arg in (*args, init) if arg is not None and not isinstance(arg, str)]
     if len(initial) > 1:
         raise invalid(f"T.alloc_var has {len(initial)} initial values", "Give one, by position or as `init=`.")
     if _space(next((arg for arg in args if isinstance(arg, str)), scope)) is not Space.LOCAL:
         raise unsupported("a variable belongs to one thread", "For a shared scalar, use T.alloc_shared((1,), dtype).")
     variable = allocate_variable(current().take_name("variable"), dtype)
-    if initial:
-        variable.tile.write(variable.indices, initial[0])
+    variable.tile.write(variable.indices, initial[0] if initial else 0)
     return variable
 
 

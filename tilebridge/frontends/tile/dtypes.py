@@ -27,6 +27,7 @@ _ALIASES = {
     "float4_e2m1fn_x2": "float4_e2m1fn",
 }
 _STORED_AS = {**DTYPES, "tfloat32": DTYPES["float32"], **{name: code.wide for name, code in CODES.items()}}
+NAMES = tuple(_STORED_AS)
 UNBUILT_PREFIXES = ("float", "bfloat", "tfloat", "int", "uint", "handle")
 
 

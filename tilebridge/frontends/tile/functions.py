@@ -12,7 +12,7 @@ from tilebridge.core.errors import ProgramError, TileError
 from tilebridge.frontends.tile import dtypes
 from tilebridge.frontends.tile.buffers import Element, Variable
 from tilebridge.frontends.tile.builder import DEEPEST_NESTING, current
-from tilebridge.frontends.tile.declarations import Ref
+from tilebridge.frontends.tile.declarations import Pointer, Ref
 from tilebridge.frontends.tile.positions import invalid, unsupported
 from tilebridge.frontends.tile.signatures import Signature
 from tilebridge.frontends.tile.source import Source
@@ -43,12 +43,13 @@ def prim_func(function: Callable[..., object] | None = None, *, name: str = "", 
         return functools.partial(prim_func, name=name, outputs=outputs)
     source = Source(function)
     signature = Signature(source)
-    arguments = {}
+    arguments, late = {}, source.annotated_in_body()
     for parameter in source.signature.parameters:
         annotation, span = source.annotation(parameter), source.span(parameter)
         if annotation is int or annotation is float or annotation is bool or type(annotation) is str:
             annotation = dtypes.dtype(annotation)
-        arguments[parameter] = signature.declare(parameter, annotation, span)
+        # One that is annotated in the body has no type until then, like a pointer.
+        arguments[parameter] = signature.declare(parameter, Pointer if parameter in late else annotation, span)
         if arguments[parameter] is None:
             hint = "Annotate it with T.Tensor(shape, dtype), or with a dtype such as T.int32 for a scalar."
             raise ProgramError(f"the parameter {parameter} is neither a tensor nor a scalar", span, hint)

@@ -167,3 +167,23 @@ def ldexp(x: object, exponent: Any) -> Value:
     for part in (whole // 3, (whole + 1) // 3, (whole + 2) // 3):
         wide = wide * scalars.reinterpret(part + bias << fraction, wide.dtype)
     return values.like(x, wide)
+
+
+def clamp_symmetric(x: object, limit: object) -> Value:
+    """`x` within `-limit` to `limit`. A NaN in either stays."""
+    value = values.as_value(x)
+    bound = value.dtype(limit)
+    clamped = scalars.copysign(scalars.min(abs(value), abs(bound)), value)
+    return scalars.if_then_else(scalars.isnan(value) | scalars.isnan(bound), value + bound, clamped)
+
+
+def nextafter(x: object, towards: object) -> Value:
+    start, end = (Value(each) for each in values.promote([x, towards])[0])
+    if not start.stored.is_float:
+        raise invalid(f"T.nextafter needs floats, not {start.dtype}", "Add or subtract 1.")
+    whole = dtypes.dtype(f"int{start.dtype.bits}")
+    stepped = scalars.reinterpret(start, whole) + whole(scalars.if_then_else((start < end) == (start > 0), 1, -1))
+    least = scalars.copysign(scalars.reinterpret(whole(1), start.dtype), end)
+    moved = scalars.if_then_else(start == 0, least, scalars.reinterpret(stepped, start.dtype))
+    unordered = scalars.isnan(start) | scalars.isnan(end)
+    return scalars.if_then_else(unordered, start + end, scalars.if_then_else(start == end, end, moved))

@@ -6,7 +6,8 @@ bounds are checked on the indices that the user wrote.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from tilebridge.core import ir
@@ -92,13 +93,21 @@ def annotate_layout(layout_map: Mapping[object, object]) -> None:
 
 
 def annotate_safe_value(safe_value_map: Mapping[object, object]) -> None:
-    """Has loads outside these tensors give a value other than 0, for the current kernel."""
+    """Has loads outside these tensors give a value other than 0, until the kernel or `T.sblock` ends."""
     launch = current().kernel("T.annotate_safe_value")
     for key, value in safe_value_map.items():
         tile = check_viewable(key, "T.annotate_safe_value", dense=False)
-        if tile in launch.touched or tile.dtype.code:
-            hint = "Give it at the kernel's start, to a tensor whose dtype has whole bytes."
-            raise unsupported(f"{tile.name} cannot take a safe value here", hint)
+        if tile.dtype.code:
+            raise unsupported(f"a tensor of {tile.dtype} cannot take a safe value", "Test its indices yourself.")
         axes = tuple(ir.Var.below(f"axis{axis}", extent) for axis, extent in enumerate(tile.buffer.shape))
         launch.placements.setdefault(tile, Placement(tile.buffer, tile.buffer, axes, axes))
         launch.safe_values[tile] = tile.dtype(value).expr
+
+
+@contextlib.contextmanager
+def sblock(name: str = "") -> Iterator[None]:
+    """TVM's block, which here only bounds the reach of safe values."""
+    launch = current().kernel("T.sblock")
+    outer = dict(launch.safe_values)
+    yield
+    launch.safe_values = outer

@@ -14,7 +14,7 @@ import numpy as np
 
 from tilebridge.core import ir
 from tilebridge.core.ir import Op
-from tilebridge.core.ir.dtypes import int32, uint8
+from tilebridge.core.ir.dtypes import float8_e5m2, int32, uint8
 from tilebridge.frontends.tile import dtypes, values
 from tilebridge.frontends.tile.buffers import snapshot
 from tilebridge.frontends.tile.builder import current
@@ -193,6 +193,8 @@ def max_value(dtype: object) -> Value:
 def infinity(dtype: object = "float32") -> Value:
     if not dtypes.dtype(dtype).stored.is_float:
         raise invalid(f"{dtype} has no infinity", "Use T.max_value or T.min_value.")
+    if dtypes.dtype(dtype) == "float8_e5m2":  # A cast would saturate.
+        return Value(ir.arith.node(Op.BITCAST, (ir.const(0x7C, uint8),), float8_e5m2))
     return dtypes.dtype(dtype)(math.inf)
 
 

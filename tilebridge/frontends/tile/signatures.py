@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from tilebridge.core import ir
 from tilebridge.core.errors import ProgramError, Span, TileError
@@ -14,6 +16,7 @@ from tilebridge.frontends.tile.declarations import Declaration, Pointer
 from tilebridge.frontends.tile.positions import invalid, unsupported
 from tilebridge.frontends.tile.source import Source
 from tilebridge.frontends.tile.values import Value, brief
+from tilebridge.runtime.pass_configs import Configured
 
 
 class Signature:
@@ -23,6 +26,8 @@ class Signature:
         self.source = source
         self.params: dict[str, ir.Buffer | ir.Var] = {}
         self.allocated: list[Tile] = []
+        self.pass_configs: dict[Any, object] = {}
+        self.compile_flags: list[str] = []
 
     def declare(self, name: str, annotation: object, span: Span) -> object:
         """What the body gets for a parameter, or None if the annotation is not that of a tensor or a scalar."""
@@ -64,13 +69,17 @@ class Signature:
         results = self._results(returned)
         for parameter, value in arguments.items():
             if isinstance(value, Pointer) and parameter not in self.params:
-                hint = f"Write `{parameter} = T.make_tensor({parameter}, shape, dtype)`."
-                raise ProgramError(f"the pointer {parameter} never gets a type", self.source.span(parameter), hint)
+                hint = "Annotate it with T.Tensor(shape, dtype), or with a dtype such as T.int32 for a scalar."
+                message = f"the parameter {parameter} is neither a tensor nor a scalar"
+                raise ProgramError(message, self.source.span(parameter), hint)
         inputs = [self.params[name] for name in self.source.signature.parameters if name in self.params]
         scratch = builder.scratch + [tile.memory for tile in self.allocated if tile.memory not in results]
         outputs = (*outputs, *range(len(inputs), len(inputs) + len(results)))
         span = self.source.span()
         program = ir.Program(name, (*inputs, *results), tuple(builder.kernels), tuple(scratch), outputs, span)
+        if self.pass_configs or self.compile_flags:
+            fields = [getattr(program, field.name) for field in dataclasses.fields(program)]
+            program = Configured(*fields, pass_configs=self.pass_configs, compile_flags=tuple(self.compile_flags))
         _check_complete(program, builder)
         verify(program)
         return program
@@ -82,6 +91,15 @@ class Signature:
                 hint = "Return only tensors from T.empty, each once. Arguments are written in place."
                 raise ProgramError(f"{self.source.name} cannot return `{item!r}`", self.source.span(), hint)
         return [item.memory for item in items if isinstance(item, Tile)]
+
+
+def annotate_pass_configs(pass_configs: Mapping[Any, object]) -> None:
+    """As the keyword of `jit`, for this program."""
+    current().signature.pass_configs.update(pass_configs)
+
+
+def annotate_compile_flags(flags: str | Sequence[str]) -> None:
+    current().signature.compile_flags += [flags] if isinstance(flags, str) else flags
 
 
 def _check_complete(program: ir.Program, builder: Builder) -> None:

@@ -111,6 +111,13 @@ class Source:
     def span(self, parameter: str = "") -> Span:
         return self._translation[1][parameter]
 
+    def annotated_in_body(self) -> set[str]:
+        """The parameters with no annotation in the signature that a statement such as `A: T.Tensor(...)` names."""
+        bare = self.signature.parameters.keys() - self.function.__annotations__.keys()
+        definition = parse(self.function.__code__) if bare else None
+        statements = definition.body if definition else []
+        return bare & {ast.unparse(node.target) for node in statements if isinstance(node, ast.AnnAssign)}
+
     def annotation(self, parameter: str) -> object:
         annotation = self.function.__annotations__.get(parameter)
         if not isinstance(annotation, str) or isinstance(annotation, dtype):

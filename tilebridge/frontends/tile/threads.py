@@ -64,7 +64,7 @@ def sync_warp(mask: object = None) -> None:
 
 def _shuffle(mode: ShuffleMode, value: object, lane: object, width: object, mask: object) -> Value:
     builder, item, lanes = current(), values.as_value(value), values.static(width, "a shuffle's width")
-    builder.kernel("A shuffle")
+    builder.collective("A shuffle")
     if lanes not in (1, 2, 4, 8, 16, 32, 64):
         raise invalid(f"a shuffle cannot have the width {lanes}", "Give a power of two, at most the size of a warp.")
     sent = item.expr

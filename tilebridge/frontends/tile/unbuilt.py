@@ -19,7 +19,6 @@ _WAYS_OUT = {
     r"If|Then|Else|While": "Use Python's own `if` and `while`.",
     r"activemask": "Use T.ballot_sync with the mask of the lanes that take part.",
     r"ieee_\w+": "Use the plain operator: it is exact unless fast math is on.",
-    r"annotate_(pass_configs|compile_flags)": "Pass them to tilebridge.jit.",
     r"(b|t)?float\d\w+|u?int\d\w*": "Use a dtype that docs/language.md lists, and unpack others with shifts.",
 }
 

@@ -1,0 +1,60 @@
+"""Many launches and many compiles leave nothing behind."""
+
+import gc
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+import tilebridge
+from tests.runtime.kernels import add_one, scale
+
+
+def host_blocks():
+    gc.collect()
+    return sys.getallocatedblocks()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_hundred_thousand_launches(device):
+    kernel, x = scale.with_target(device)(), torch.ones(2, 8, device=device)
+
+    def launch(count):
+        for shift in range(count):
+            result = kernel(x, 2.0, shift % 3000)
+        return result
+
+    launch(4000)
+    before, held = host_blocks(), torch.cuda.memory_allocated()
+    assert launch(100_000 if device == "cuda" else 20_000)[0, 0] == (1001 if device == "cuda" else 2001)
+    # A site keeps between 512 and 1024 packed launches, of some thirty objects each.
+    assert host_blocks() - before < 20_000 and torch.cuda.memory_allocated() == held
+
+
+def test_a_dropped_kernel_is_freed():
+    def once(size):
+        kernel = tilebridge.compile(add_one.function(size), target="sim:cuda:sm_80")
+        kernel(np.zeros(size, np.float32), np.zeros(size, np.float32))
+        return weakref.ref(kernel), weakref.ref(kernel.program)
+
+    references = [reference for size in range(1, 20) for reference in once(size)]
+    gc.collect()
+    assert not any(reference() for reference in references)
+
+
+@pytest.mark.gpu
+def test_eight_threads_launch_one_kernel():
+    kernel = add_one.with_target("cuda")()
+
+    def work(size):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            x = torch.full((size,), float(size), device="cuda")
+            for _ in range(2000):
+                kernel(x, x)
+            return x.unique().tolist()
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(work, range(100, 108))) == [[size + 2000] for size in range(100, 108)]
