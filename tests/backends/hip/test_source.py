@@ -298,3 +298,15 @@ def test_the_users_own_code_runs_unless_it_is_ptx(stand_in, monkeypatch):
     assert x.tolist() == list(range(0, 128, 2))
     with pytest.raises(UnsupportedError, match=r"(?s)T\.call_extern.*only on NVIDIA"):
         tilebridge.compile(calling('asm("brev.b32 %0, %0;" : "+r"(x));'))
+
+
+@pytest.mark.parametrize("arch", ["gfx1100"])
+def test_a_byte_that_crosses_lanes_keeps_its_sign(both_ways):
+    @T.prim_func
+    def main(X: T.Tensor((32,), "int8"), Out: T.Tensor((32,), "int8")):
+        with T.Kernel(1, threads=32):
+            t = T.get_thread_binding()
+            Out[t] = T.warp_reduce_min(X[t])
+
+    for run in both_ways():
+        assert (run(tilebridge.compile(main, out_idx=1), np.arange(-9, 23, dtype=np.int8)) == -9).all()

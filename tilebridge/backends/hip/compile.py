@@ -152,6 +152,8 @@ def code_object(target: Target, optimised: str, flags: Sequence[str]) -> tuple[b
     """The image and the assembly of LLVM IR, which is optimised no further."""
     tools = toolchain()
     clang = [*tools.clang, _TRIPLE, f"-mcpu={target.arch}", *_COMMON]
+    if target.arch == "gfx1100":  # LLVM 22 folds DPP moves into forms with constants, which this architecture lacks.
+        flags = [*flags, "-mllvm", "-amdgpu-dpp-combine=false"]
     assembly = _run(
         [*clang, *flags, "-Xclang", "-disable-llvm-passes", "-S", "-x", "ir", "-", "-o", "-"], target, optimised
     )
