@@ -34,6 +34,7 @@ from tilebridge.core.ir import (
     select,
 )
 from tilebridge.core.ir.dtypes import DTYPES, float32, int32, uint32, uint64
+from tilebridge.core.ir.foreign import Foreign
 from tilebridge.plugins.simulation import Model, Pieces, Queue, UseBeforeWait
 
 seeds = pytest.mark.parametrize("seed", [0, 1, 2])
@@ -268,6 +269,11 @@ def test_an_instruction_without_a_model_is_refused():
 def test_bad_settings_are_refused(settings):
     with pytest.raises(ArgumentError, match=next(iter(settings))):
         Bench().run(**settings)
+
+
+def test_vendor_code_is_refused():
+    with pytest.raises(UnsupportedError, match="inline assembly"):
+        Bench().run(Foreign((), "nanosleep.u32 1;", (), (), pure=False))
 
 
 def test_a_strangers_model_on_64_lanes_inherits_the_checks():

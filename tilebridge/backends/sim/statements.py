@@ -31,6 +31,7 @@ from tilebridge.core.ir import (
     Store,
     static,
 )
+from tilebridge.core.ir.foreign import Foreign
 from tilebridge.core.ir.ops import Array
 from tilebridge.plugins.simulation import AssertionFailed, Model
 
@@ -181,6 +182,12 @@ def _atomic(stmt: Atomic, context: Context) -> Action:
 @_action.register
 def _issue(stmt: Issue, context: Context) -> Action:
     return functools.partial(instructions.Call(stmt), context.model(stmt).run)
+
+
+@_action.register
+def _foreign(stmt: Foreign, context: Context) -> Action:
+    hint = "Run the kernel on its device, or write that step in the language."
+    raise UnsupportedError("the simulator cannot run inline assembly or a call of vendor code", stmt.span, hint)
 
 
 def _text(value: Array) -> str:

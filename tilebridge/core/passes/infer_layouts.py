@@ -35,6 +35,7 @@ from tilebridge.core.ir import (
     Var,
     walk,
 )
+from tilebridge.core.ir.foreign import Foreign
 from tilebridge.core.ir.linear import terms_of
 from tilebridge.core.ir.scheduled import RingOp, Spread, extended
 from tilebridge.core.layout import Layout, SharedLayout
@@ -55,7 +56,9 @@ def infer_layouts(kernel: Kernel, context: Context) -> Kernel:
 def has_side_effects(loop: Parallel) -> bool:
     """Whether the loop does more than write fragments, so that only one replica of each point may run."""
     return any(
-        isinstance(stmt, Atomic | Print) or (isinstance(stmt, Store) and stmt.buffer.space is not Space.FRAGMENT)
+        isinstance(stmt, Atomic | Print)
+        or (isinstance(stmt, Foreign) and not stmt.pure)
+        or (isinstance(stmt, Store) and stmt.buffer.space is not Space.FRAGMENT)
         for stmt in walk.statements(loop.body)
     )
 
