@@ -6,6 +6,7 @@ import pytest
 import tilebridge
 import tilebridge.language as T
 from tests.core.passes.bare import run_on
+from tilebridge.core.errors import ProgramError
 from tilebridge.core.ir import ShuffleMode
 from tilebridge.core.target import ShuffleRule
 
@@ -112,3 +113,14 @@ def test_scans(run, dtype):
 @pytest.mark.parametrize("machine", MACHINES)
 def test_scans_on_other_machines(machine):
     check_scans(lambda program, *arrays: run_on(program, *arrays, **MACHINES[machine]), "int32")
+
+
+@pytest.mark.parametrize("vote", [T.ballot, T.any_sync, T.all_sync, T.match_any_sync, T.match_all_sync])
+def test_a_vote_is_refused_where_the_compiler_chooses_the_lanes(vote):
+    with pytest.raises(ProgramError, match=r"(?s)cannot be inside T.Parallel.*vote\(X\[i\]\)"):
+
+        @T.prim_func
+        def main(X: T.Tensor((128,), "int32")):
+            with T.Kernel(1, threads=128):
+                for i in T.Parallel(128):
+                    X[i] = vote(X[i])

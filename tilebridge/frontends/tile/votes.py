@@ -18,7 +18,7 @@ from tilebridge.frontends.tile.values import Value
 
 def _ballot(holds: ir.Expr, mask: object) -> ir.Expr:
     builder = current()
-    builder.kernel("A vote")
+    builder.collective("A vote")
     result = ir.Var(builder.take_name("votes"), uint32)
     builder.emit(ir.Shuffle(result, ShuffleMode.BALLOT, ir.cast(holds, uint32), ir.ZERO, WARP, _lane_mask(mask)))
     return result
