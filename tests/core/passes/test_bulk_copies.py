@@ -321,6 +321,23 @@ def test_a_block_that_acquires_a_flag_sees_the_store_before_its_release(launch):
     assert (seen == 7).all()
 
 
+def test_bulk_stores_and_reductions_have_landed_after_a_grid_sync(launch):
+    @T.prim_func
+    def main(Rows: T.Tensor((3, 64), "int32"), Sum: T.Tensor((64,), "int32"), Seen: T.Tensor((3, 64), "int32")):
+        with T.Kernel(3, threads=64) as b:
+            tile = T.alloc_shared((64,), "int32")
+            T.fill(tile, b + 1)
+            T.copy(tile, Rows[b, :])
+            T.atomic_add(Sum, tile)
+            T.sync_grid()
+            for i in T.Parallel(64):
+                Seen[b, i] = Sum[i] * 10 + Rows[2 - b, i]
+
+    rows, seen = np.zeros((2, 3, 64), np.int32)
+    launch(main, rows, np.zeros(64, np.int32), seen, store=LINEAR, reduction=LINEAR)
+    assert (seen.T == [63, 62, 61]).all()
+
+
 def test_a_load_sees_what_the_kernel_has_stored(launch):
     @T.prim_func
     def main(X: T.Tensor((256,), "float32"), Y: T.Tensor((256,), "float32")):

@@ -221,6 +221,59 @@ def test_blocks_that_wait_for_each_other_are_never_merged(run):
     assert MERGED not in count(run, with_ending(meet), 16)
 
 
+@pytest.mark.parametrize("form", ["scattered", "one cell", "tickets"])
+def test_no_barrier_is_added_where_threads_may_wait_at_a_named_one(run, target, form):
+    if "hip" in target:
+        pytest.skip("AMD has no named barriers")
+
+    @T.prim_func
+    def main(Keys: T.Tensor((512,), "int32"), Counts: T.Tensor((4,), "int32"), Slots: T.Tensor((512,), "int32")):
+        with T.Kernel(1, threads=128):
+            early = T.get_thread_binding() < 64
+            if early:
+                T.sync_threads(1, 128)
+            for i in T.Parallel(512):
+                if form == "tickets":
+                    Slots[i] = T.atomic_add(Counts[Keys[i]], 1, return_prev=True)
+                else:
+                    T.atomic_add(Counts[0 if form == "one cell" else Keys[i]], 1)
+            if not early:
+                T.sync_threads(1, 128)
+
+    keys, counts = keys_of("uniform", 4, 512) * (form != "one cell"), np.zeros(4, np.int32)
+    assert launch(run, main, keys, counts, np.zeros(512, np.int32), pass_configs=MANUAL_BARRIERS) <= {COMBINED}
+    assert counts.tolist() == counts_of(keys, 4).tolist()
+
+
+def test_no_update_is_delayed_past_a_grid_sync(run):
+    """A counting sort. Each table is updated on one side of the sync and read on the other."""
+
+    @T.prim_func
+    def main(
+        Keys: T.Tensor((5120,), "int32"),
+        Counts: T.Tensor((8,), "int32"),
+        Top: T.Tensor((1,), "int32"),
+        Fill: T.Tensor((8,), "int32"),
+        Sorted: T.Tensor((5120,), "int32"),
+    ):
+        with T.Kernel(10, threads=THREADS) as b:
+            keys, starts = T.alloc_fragment((BLOCK,), "int32"), T.alloc_shared((8,), "int32")
+            T.copy(Keys[b * BLOCK], keys)
+            for i in T.Parallel(BLOCK):
+                T.atomic_add(Counts[keys[i]], 1)
+                T.atomic_max(Top[0], b * BLOCK + i)
+            T.sync_grid()
+            T.copy(Counts, starts)
+            T.cumsum(starts, dim=0)
+            for i in T.Parallel(BLOCK):
+                rank = T.atomic_add(Fill[keys[i]], 1, return_prev=True)
+                Sorted[starts[keys[i]] - 1 - rank] = keys[i] + Top[0]
+
+    keys, (counts, fill), result = keys_of("skewed", 8, 5120), np.zeros((2, 8), np.int32), np.zeros(5120, np.int32)
+    assert launch(run, main, keys, counts, np.zeros(1, np.int32), fill, result) >= {FOLDED, GATHERED, MERGED, RESERVED}
+    assert result.tolist() == (np.sort(keys) + 5119).tolist()
+
+
 def test_threads_that_return_early_miss_no_flush(run):
     @T.prim_func
     def main(Keys: T.Tensor((LENGTH,), "int32"), Ones: T.Tensor((LENGTH,), "int32"), Counts: T.Tensor((4,), "int32")):
@@ -372,6 +425,21 @@ def test_points_that_wait_for_each_other_reserve_nothing(run):
     served = np.zeros(64, np.int32)
     assert not launch(run, main, *np.zeros((2, 4), np.int32)[:, :1], served)
     assert sorted(served) == list(range(64))
+
+
+def test_points_that_take_turns_at_their_threads_slot_reserve_nothing(run):
+    @T.prim_func
+    def main(Items: T.Tensor((BLOCK,), "int32"), Next: T.Tensor((1,), "int32"), Queue: T.Tensor((BLOCK,), "int32")):
+        with T.Kernel(1, threads=THREADS):
+            slots, thread = T.alloc_shared((THREADS,), "int32"), T.get_thread_binding()
+            for i in T.Parallel(BLOCK):
+                slots[thread] = Items[i]
+                place = T.atomic_add(Next[0], 1, return_prev=True)
+                Queue[place] = slots[thread]
+
+    items, queue = np.arange(BLOCK, dtype=np.int32), np.zeros(BLOCK, np.int32)
+    assert not launch(run, main, items, np.zeros(1, np.int32), queue)
+    assert sorted(queue) == items.tolist()
 
 
 def test_an_ordered_update_by_zero_is_sent_and_a_cell_with_no_update_is_left_alone():

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from tilebridge.core.ir import (
     Atomic,
     AtomicOp,
+    Barrier,
     Body,
     Buffer,
     Descriptor,
@@ -157,8 +158,15 @@ def orders_memory(body: Iterable[Stmt]) -> bool:
     )
 
 
+def has_named_barriers(kernel: Kernel) -> bool:
+    """Threads may wait at one for others that are further on, so a barrier of the whole block could deadlock them."""
+    return any(isinstance(stmt, Barrier) and stmt.name is not None for stmt in walk.statements(kernel.body))
+
+
 def may_wait(kernel: Kernel, context: Context) -> bool:
-    """Whether the end of some loop may depend on what another thread or kernel writes to global memory."""
+    """Whether a thread may wait for some others: at a named barrier, or in a loop until they have written memory."""
+    if has_named_barriers(kernel):
+        return True
     written = context.effects(*kernel.body).writes
     for loop in walk.statements(kernel.body):
         if isinstance(loop, While) or (isinstance(loop, For) and exits(loop.body)):

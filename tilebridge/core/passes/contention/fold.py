@@ -4,7 +4,7 @@ The values go to a fragment, a reduction combines them, and one atomic for each 
 
 Legality: the operator is associative and commutative and no old value is used, so the final values are those of a
 serial order; a float sum is regrouped, in float32 at least. The updates are delayed only to the end of their own loop,
-in a kernel where nothing orders memory.
+in a kernel where nothing orders memory. The reduction may stop the whole block, which a named barrier rules out.
 """
 
 from __future__ import annotations
@@ -34,7 +34,13 @@ from tilebridge.core.ir import (
 )
 from tilebridge.core.passes.atomics import COMBINERS
 from tilebridge.core.passes.canonicalise import canonicalise
-from tilebridge.core.passes.contention.destinations import Destination, destinations, orders_memory, points
+from tilebridge.core.passes.contention.destinations import (
+    Destination,
+    destinations,
+    has_named_barriers,
+    orders_memory,
+    points,
+)
 from tilebridge.core.passes.context import Context
 from tilebridge.core.passes.divergence import Divergence
 
@@ -44,7 +50,7 @@ _MOST_POINTS_PER_THREAD = 64
 
 def fold(kernel: Kernel, context: Context) -> Kernel:
     found = [each for each in destinations(kernel, context) if not each.returns_values]
-    if not found or orders_memory(kernel.body):
+    if not found or orders_memory(kernel.body) or has_named_barriers(kernel):
         return kernel
     varying, written = Divergence(kernel, context).varying, context.effects(*kernel.body).writes
     folds: dict[Stmt, list[_Fold]] = {}

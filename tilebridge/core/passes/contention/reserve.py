@@ -4,9 +4,9 @@ The loop is cut in two at the atomic. The first half ranks the updates of each c
 each cell then adds their total, and the second half takes that atomic's old value plus the rank.
 
 Legality: the results are those of the serial order in which a block's updates of a cell follow each other by rank. The
-points of the loop run in no order, so all may stop at the atomic, unless they wait for each other. The combined atomic
-has the order and scope of those it replaces, and barriers keep it after all that preceded them and before all that
-followed. It is skipped only for a cell that no point updated.
+points of the loop run in no order, so all may stop at the atomic, unless they wait for each other or take turns at a
+place of their thread's. The combined atomic has the order and scope of those it replaces, and barriers keep it after
+all that preceded them and before all that followed. It is skipped only for a cell that no point updated.
 
 Where the size is known only at launch, the first cells are reserved and the others go straight to memory.
 """
@@ -46,6 +46,7 @@ from tilebridge.core.passes.contention.destinations import (
 from tilebridge.core.passes.contention.merge import as_one_loop, widen
 from tilebridge.core.passes.contention.table import Table, cell_bytes, shows_updates
 from tilebridge.core.passes.context import Context
+from tilebridge.core.passes.divergence import has_thread_slots
 
 _POINTS_PER_CELL = 2
 _MOST_POINTS_PER_THREAD = 32
@@ -103,6 +104,8 @@ def _obstacle(site: Site, loop: Parallel, kernel: Kernel, context: Context) -> s
         return "threads may wait for each other"
     if any(access.buffer.space is Space.LOCAL and access.buffer.storage in writes for access in accesses((loop,))):
         return "the loop changes a variable of its thread"
+    if has_thread_slots(loop, context.thread):
+        return "the points of a thread take turns at a place of its own"
     return "the loop is too long" if points(loop) > _MOST_POINTS_PER_THREAD * kernel.threads else None
 
 
