@@ -14,7 +14,7 @@ from tilebridge.backends.cpu.lanes import Lanes
 from tilebridge.backends.cpu.llvm import Value, Writer, literal
 from tilebridge.backends.cpu.operations import operate
 from tilebridge.backends.cpu.toolchain import BODY
-from tilebridge.core.errors import InternalError
+from tilebridge.core.errors import InternalError, UnsupportedError
 from tilebridge.core.ir import (
     INDEX,
     TRUE,
@@ -43,6 +43,7 @@ from tilebridge.core.ir import (
     walk,
 )
 from tilebridge.core.ir.dtypes import Kind, boolean, float64, uint64, unsigned
+from tilebridge.core.ir.foreign import Foreign
 
 _ORDERS = {order: order.value for order in Order} | {Order.RELAXED: "monotonic", Order.CONSUME: "acquire"}
 _FAILURE_ORDERS = _ORDERS | {Order.RELEASE: "monotonic", Order.ACQ_REL: "acquire"}
@@ -248,6 +249,9 @@ class _Block:
                         f"store atomic i64 {self.numbers[stmt] + 1}, ptr {self._word(Word.FAULT)} monotonic, align 8"
                     )
                     self._leave("ret void")
+            case Foreign():
+                hint = "Write it with the language's own operations."
+                raise UnsupportedError("cpu cannot run a GPU's assembly or call its library", stmt.span, hint)
             case _:
                 raise InternalError(f"cpu cannot run {type(stmt).__name__}", stmt.span)
 

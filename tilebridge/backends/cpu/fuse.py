@@ -25,6 +25,7 @@ def is_plain(stmt: Stmt, context: Context) -> bool:
     return (
         all(isinstance(each, Let | Store) for each in stmt.body)
         and context.varying.isdisjoint(walk.used(stmt.body) - own)
+        and context.varying.isdisjoint(access.buffer for access in accesses(stmt.body))
         and all(
             access.buffer.space is not Space.LOCAL and in_bounds(access.buffer, access.region.origin) is TRUE
             for access in accesses(stmt.body)

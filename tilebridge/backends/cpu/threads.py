@@ -18,6 +18,7 @@ from dataclasses import dataclass
 
 from tilebridge.core import loops
 from tilebridge.core.effects import Access, Mode, accesses
+from tilebridge.core.errors import UnsupportedError
 from tilebridge.core.ir import (
     ONE,
     TRUE,
@@ -60,7 +61,7 @@ from tilebridge.core.ir.dtypes import int32, uint32
 from tilebridge.core.ir.linear import coefficient
 from tilebridge.core.passes.atomics import with_operands_fixed
 from tilebridge.core.passes.context import Context
-from tilebridge.core.passes.divergence import Divergence, exits, tile_buffers
+from tilebridge.core.passes.divergence import Divergence, exits
 from tilebridge.core.passes.shuffles import source_lane
 
 _COLLECTIVES = (Parallel, Gemm, Barrier, WaveBarrier, Shuffle)
@@ -68,12 +69,29 @@ _COLLECTIVES = (Parallel, Gemm, Barrier, WaveBarrier, Shuffle)
 
 def split_threads(kernel: Kernel, context: Context) -> Kernel:
     fragments = {buffer for buffer in walk.buffers(kernel.body) if buffer.space is Space.FRAGMENT}
-    tiles = fragments & tile_buffers(kernel.body)
-    body = _moved(_moved(kernel.body, tiles, Space.SHARED), fragments - tiles, Space.LOCAL)
+    divergence = Divergence(kernel, context)
+    tiles = (fragments & divergence.tiles) - divergence.private
+    body = walk.transform(kernel.body, functools.partial(_replicated, kernel.thread, divergence.private))
+    body = _moved(_moved(body, tiles, Space.SHARED), fragments - tiles, Space.LOCAL)
     kernel = dataclasses.replace(kernel, body=body)
     deal = functools.partial(_dealt, kernel, Divergence(kernel, context).varying, _locals(body))
     kernel = dataclasses.replace(kernel, body=walk.transform(body, deal))
     return dataclasses.replace(kernel, body=_Splitter(kernel, context).run())
+
+
+def _replicated(thread: Var, private: Set[Buffer], stmt: Stmt) -> Body | None:
+    """Where each thread has its own copy of a fragment, each runs the whole of a loop that writes it."""
+    touched = [access for access in accesses([stmt]) if access.buffer in private] if private else []
+    if isinstance(stmt, Gemm) and touched:
+        message = f"on cpu, a GEMM cannot use {touched[0].buffer.name}, which each thread sets to values of its own"
+        raise UnsupportedError(message, stmt.span, "Fill it in a T.Parallel loop.")
+    if not isinstance(stmt, Parallel) or all(access.mode is Mode.READ for access in touched):
+        return None
+
+    def once(inner: Stmt) -> Body | None:
+        return (dataclasses.replace(inner, mask=inner.mask & thread.equals(0)),) if isinstance(inner, Atomic) else None
+
+    return loops.unrolled(stmt.vars, walk.transform(stmt.body, once), stmt.span)
 
 
 def _moved(body: Body, buffers: Iterable[Buffer], space: Space) -> Body:

@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 from tilebridge.bench import catalogue
-from tilebridge.bench.workload import Workload
+from tilebridge.bench.workload import Tensor, Workload
 
 _TILE, _TRITON = "tilebridge.bench.kernels.cpu", "tilebridge.bench.kernels.cpu_triton"
 _PRODUCTS = (
@@ -26,6 +26,7 @@ _TILES = [{"tile": tile} for tile in ((64, 128, 64), (128, 128, 64), (128, 256, 
 
 
 def _gemm(m: int, n: int, k: int) -> Workload:
+    """Triton 3.6's interpreter cannot run its loop with NumPy 2.4."""
     return Workload(
         f"cpu-gemm-{m}x{n}x{k}",
         f"{_TILE}:gemm",
@@ -39,16 +40,16 @@ def _gemm(m: int, n: int, k: int) -> Workload:
         flops=2 * m * n * k,
         tolerance=1e-5,
         host=True,
-        interpret=m * n * k <= 1 << 30,
     )
 
 
 def _rows(kernel: str, rows: int, width: int) -> Workload:
     """Where PyTorch can write to a given tensor it does, as the kernels do."""
-    gains, operation = {
-        "softmax": (0, lambda x, y: torch.softmax(x, 1, out=y)),
-        "rms_norm": (1, lambda x, gain, _: functional.rms_norm(x, gain.shape, gain, 1e-6)),
-    }[kernel]
+    gains = int(kernel == "rms_norm")
+
+    def operation(x: Tensor, second: Tensor, *_: Tensor) -> Tensor:
+        return functional.rms_norm(x, second.shape, second, 1e-6) if gains else torch.softmax(x, 1, out=second)
+
     return Workload(
         f"cpu-{kernel}-{rows}x{width}",
         f"{_TILE}:{kernel}",
@@ -61,7 +62,7 @@ def _rows(kernel: str, rows: int, width: int) -> Workload:
         bytes=8 * rows * width,
         tolerance=1e-5,
         host=True,
-        interpret=rows <= 1024,
+        interpret=rows < 1000,
     )
 
 
