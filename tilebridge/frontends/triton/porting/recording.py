@@ -56,7 +56,7 @@ def _bytes_of(value: Any, allocation: Allocation) -> Any:
         value = value.base
     if not arrays.is_torch(value):
         return arrays.on_host(value).ravel(order="K").view(np.uint8)
-    return value.new_empty(0, dtype=arrays.torch_dtype(uint8)).set_(value.untyped_storage().clone())
+    return value.new_empty(0, dtype=arrays.torch_dtype("uint8")).set_(value.untyped_storage().clone())
 
 
 def flat_copies(compiled: Compiled, arguments: Sequence[Any]) -> dict[int, Any]:
@@ -68,7 +68,7 @@ def flat_copies(compiled: Compiled, arguments: Sequence[Any]) -> dict[int, Any]:
             copies[allocation[1:3]] = _bytes_of(follow(arguments, path), allocation)
         rest = copies[allocation[1:3]][allocation.address - allocation.start :]
         rest = rest[: len(rest) - len(rest) % leaf.dtype.bytes]
-        flat[at] = rest.view(arrays.torch_dtype(leaf.dtype) if arrays.is_torch(rest) else leaf.dtype.numpy)
+        flat[at] = rest.view(arrays.torch_dtype(leaf.dtype.name) if arrays.is_torch(rest) else leaf.dtype.numpy)
     return flat
 
 
