@@ -33,6 +33,12 @@ def _joined(body: Body, apart: bool) -> Iterator[Stmt]:
             apart |= yields
             yield stmt
             continue
+        if walk.bodies(stmt) and not any(isinstance(inner, Barrier) for inner in walk.statements([stmt])):
+            # Only the shuffles themselves are known to be reached by the whole warp.
+            repeats = yields and isinstance(stmt, For | While)
+            yield walk.with_bodies(stmt, functools.partial(_joined, apart=apart or repeats))
+            apart |= yields
+            continue
         if apart:
             yield WaveBarrier(span=stmt.span)
         apart = yields

@@ -49,9 +49,15 @@ def _inner_exits(stmt: Stmt) -> tuple[Stmt, ...]:
 
 def has_thread_slots(loop: Parallel, thread: Var) -> bool:
     """Whether the loop reads back what it writes at a place of each thread's, which that thread's points share."""
+    inner = {var for stmt in walk.statements([loop]) for var in walk.bound(stmt)}
+
+    def is_own(index: Expr) -> bool:
+        in_variable = any(load.buffer.space is Space.LOCAL for load in walk.loads([index]))
+        return thread in index.free or (in_variable and index.free.isdisjoint(inner))
+
     found = list(accesses(loop.body))
     writes = [access for access in found if access.mode is Mode.WRITE]
-    slots = {access.buffer.storage for access in writes if any(thread in i.free for i in access.region.origin)}
+    slots = {access.buffer.storage for access in writes if any(map(is_own, access.region.origin))}
     return any(access.mode is Mode.READ and access.buffer.storage in slots for access in found)
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
+from tilebridge.core.effects import accesses
 from tilebridge.core.ir import (
     FALSE,
     TRUE,
@@ -39,7 +40,7 @@ def specialise(kernel: Kernel, context: Context) -> Kernel:
         context.origins[narrowed] = size
     buffers: dict[Buffer, Buffer] = {}
     change = walk.Substitution(values, buffers)
-    mentioned = [buffer for buffer in walk.buffers(kernel.body) if buffer.space is Space.GLOBAL]
+    mentioned = [access.buffer for access in accesses(kernel.body) if access.buffer.space is Space.GLOBAL]
     for buffer in dict.fromkeys([*(buffer.storage for buffer in mentioned), *mentioned]):
         shape, strides, base = change.field((buffer.shape, buffer.strides, buffer.base))
         buffers[buffer] = dataclasses.replace(buffer, shape=shape, strides=strides, base=base)
