@@ -37,7 +37,8 @@ def command(tmp_path):
 
 def test_demo(command):
     result = command("demo")
-    assert (result.returncode, result.stdout.count("matches NumPy")) == (0, 6), result.stderr
+    assert (result.returncode, result.stdout.count("matches NumPy")) == (0, 7), result.stderr
+    assert result.stdout.count("compiles for") in (0, 4)
 
 
 def test_targets(command):
@@ -47,7 +48,13 @@ def test_targets(command):
 
 @pytest.mark.parametrize(
     ("emit", "text"),
-    [("ir", "T.Tensor([40], T.int64)"), ("source", "__global__"), ("asm", ".target sm_89"), ("explain", "registers")],
+    [
+        ("passes", "after lower_tiles"),
+        ("ir", "T.Tensor([40], T.int64)"),
+        ("source", "__global__"),
+        ("asm", ".target sm_89"),
+        ("explain", "registers"),
+    ],
 )
 def test_compile(command, emit, text):
     result = command(
@@ -72,3 +79,46 @@ def test_a_mistake_gets_a_message_and_no_traceback(command, arguments, message):
     assert result.returncode == 1
     assert message in result.stderr
     assert "Traceback" not in result.stderr
+
+
+SCRIPT = """
+from __future__ import annotations
+import sys
+import numpy as np
+import tilelang
+import tilelang.language as T
+from tilelang.autotuner import *
+from tilelang.carver.arch import CUDA
+from tilelang.jit import JITKernel
+from tvm import DataType, tirx
+
+@autotune(configs=[{"threads": 32}])
+@tilelang.jit(out_idx=[0])
+def größe(n, threads):
+\t@T.prim_func
+\tdef main(Ω: T.Tensor((n,), "int32")):
+\t\twith T.Kernel(1, threads=threads):
+\t\t\tfor i in T.Parallel(n):
+\t\t\t\tΩ[i] = i * tirx.const(DataType("float16").bits, "int32")
+\treturn main
+
+kernel = größe(3, 64)
+print(kernel(), sys.argv[1:], isinstance(kernel, JITKernel))
+CUDA("cuda")
+"""
+
+
+def test_run_takes_a_tilelang_script_as_it_was_saved(command, tmp_path):
+    (tmp_path / "my [kernels]" / "é.py").write_bytes(SCRIPT.replace("\n", "\r\n").encode("utf-8-sig"))
+    result = command("run", "--target", "sim:cuda:sm_80", "my [kernels]/é.py", "--target", "-x")
+    assert result.stdout == "[ 0 16 32] ['--target', '-x'] True\n", result.stderr
+    assert "tilelang.carver.arch.CUDA is not supported" in result.stderr and "é.py:24" in result.stderr
+
+
+def test_clearing_the_cache_leaves_other_files(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEBRIDGE_CACHE_DIR", str(folder := tmp_path / "cache"))
+    command("compile", "my [kernels]/k.py:scale", "n=40", "--target", "cuda:sm_80", "--emit", "asm")
+    (folder / "mine.kernel").write_text("kept")
+    assert "1 kernels, 0 tuning results" in command("cache", "info").stdout
+    assert command("cache", "clear").stdout == "Removed 1 files.\n"
+    assert [path.name for path in folder.iterdir()] == ["mine.kernel"]

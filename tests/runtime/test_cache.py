@@ -8,8 +8,9 @@ import pytest
 
 import tilebridge
 from tests.runtime.kernels import add_one, scale
+from tilebridge.runtime import environment
 from tilebridge.runtime.artifacts import Artifact
-from tilebridge.runtime.cache import cache
+from tilebridge.runtime.cache import cache, trim
 from tilebridge.runtime.compiler import Compiler
 
 SCRIPT = """
@@ -122,3 +123,28 @@ def test_a_disabled_cache_stores_nothing(folder):
     finally:
         tilebridge.enable_cache()
     assert not folder.exists()
+
+
+def test_the_oldest_kernels_go_when_the_folder_is_full(folder, monkeypatch):
+    monkeypatch.setenv("TILEBRIDGE_CACHE_MB", "1")
+    folder.mkdir(exist_ok=True)
+    for age, name in enumerate(["notes.kernel", f"{'a' * 64}.tuning", f"{'b' * 64}.kernel", f"{'c' * 64}.kernel"]):
+        (folder / name).write_bytes(bytes(600_000 if name[0] != "a" else 10))
+        os.utime(folder / name, (age, age))
+    trim(environment.cache_limit())
+    assert sorted(path.name[0] for path in folder.iterdir()) == ["a", "c", "n"]
+
+
+def test_a_file_that_others_may_write_is_a_miss(folder):
+    cache.write(name := f"{'a' * 64}.tuning", b"content")
+    assert cache.read(name) == b"content" and (folder / name).stat().st_mode & 0o077 == 0
+    (folder / name).chmod(0o666)
+    assert cache.read(name) == b""
+
+
+def test_a_process_killed_while_it_writes_leaves_a_working_cache(folder):
+    code = "from tests.runtime.kernels import add_one; print(len(add_one.with_target('cuda:sm_80')(8).get_assembly()))"
+    dying = "import os; os.replace = lambda draft, path: (os.truncate(draft, 99), os.kill(os.getpid(), 9)); "
+    runs = [subprocess.run([sys.executable, "-B", "-c", text], capture_output=True) for text in (dying + code, code)]
+    assert [run.returncode for run in runs] == [-9, 0]
+    assert sorted(path.suffix for path in folder.iterdir()) == [".kernel", ".tmp"]

@@ -5,6 +5,7 @@ import torch
 
 import tilebridge
 import tilebridge.language as T
+from examples.training import train
 from tests.runtime.kernels import add_one, eager_add, scale
 
 
@@ -104,3 +105,10 @@ def test_an_autotuned_factory_is_called_inside(device):
     tuned = tilebridge.autotune(configs={"block": [32, 64]}, warmup=0, rep=0)(eager_add)
     x = torch.arange(70.0, device=device)
     assert torch.equal(compiled(lambda x: tuned(x, x) + 1, device)(x), 2 * x + 1)
+
+
+def test_the_training_example_follows_pytorchs_own_gradients(device):
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    ours = train(device, steps=12, backend=backend)
+    theirs = train(device, lambda gate, up: torch.nn.functional.silu(gate) * up, 12, "eager")
+    assert ours == pytest.approx(theirs, rel=1e-2) and ours[-1] < ours[0] / 3

@@ -69,6 +69,7 @@ def targets() -> None:
 
 class Emit(enum.StrEnum):
     IR = "ir"
+    PASSES = "passes"
     SOURCE = "source"
     ASM = "asm"
     EXPLAIN = "explain"
@@ -81,7 +82,8 @@ def compile_kernel(
         list[str] | None, typer.Argument(metavar="[NAME=VALUE]...", help="The factory's arguments, or named sizes.")
     ] = None,
     target: TargetOption = None,
-    emit: Annotated[Emit, typer.Option(help="Tile IR, device source, assembly, or what was chosen.")] = Emit.SOURCE,
+    emit: Annotated[Emit, typer.Option(help="The stage to print; `explain` says what was chosen.")] = Emit.SOURCE,
+    layout: Annotated[str | None, typer.Option(help="Print where this buffer's elements are, instead.")] = None,
 ) -> None:
     """Compile a kernel and print the result. Needs no GPU."""
     from tilebridge.cli.sources import find_kernel
@@ -91,10 +93,11 @@ def compile_kernel(
     outputs = {
         Emit.IR: lambda: print_program(found.program),
         Emit.SOURCE: lambda: found.compiler.source(found.variant.target, found.variant.guards),
+        Emit.PASSES: lambda: "\n".join(map(str, found.passes())),
         Emit.ASM: found.get_assembly,
         Emit.EXPLAIN: found.explain,
     }
-    print(outputs[emit]().rstrip())
+    print(found.layout(layout) if layout else outputs[emit]().rstrip())
 
 
 @app.command(context_settings={"allow_interspersed_args": False})

@@ -8,6 +8,7 @@ from tilebridge.frontends.tile.values import Value
 
 DataType, PrimExpr, Cast, Select, Min, Max = T.dtype, T.PrimExpr, T.Cast, T.Select, T.min, T.max
 reinterpret, if_then_else, And, Or, Not = T.reinterpret, T.if_then_else, T.And, T.Or, T.Not
+call_extern = T.call_extern
 TVMError = TileError
 
 

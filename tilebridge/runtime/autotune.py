@@ -130,7 +130,7 @@ class Autotuned:
 
     def compile(self, /, *args: Any, **kwargs: Any) -> JITKernel:
         """The best kernel for these arguments, which are as for the `jit` function's own `compile`."""
-        return self(*args, **kwargs) if self.template is None else self.tune(*args, **kwargs).kernel  # type: ignore[no-any-return]
+        return self(*args, **kwargs) if self.template is None else self.tune(*args, **kwargs).kernel
 
     def _find(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Made, Sequence[Any]]:
         function = self.function

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tilebridge.core.errors import ArgumentError, ProgramError
 from tilebridge.core.ir import Buffer, Guards, Note, Program
 from tilebridge.core.options import Options
+from tilebridge.core.target import Target
 from tilebridge.plugins.devices import Device, Function
 from tilebridge.runtime import destinations, pytorch
 from tilebridge.runtime.arrays import torch_dtype
@@ -23,6 +24,7 @@ from tilebridge.runtime.signature import Signature
 from tilebridge.runtime.variants import Variant, make_variant
 
 if TYPE_CHECKING:
+    from tilebridge.runtime.inspection import Picture, Stage
     from tilebridge.runtime.profiler import Profiler, TensorSupplyType
 
 
@@ -183,21 +185,39 @@ class JITKernel(Kernel):
 
         return Profiler(self, tensor_supply_type or TensorSupplyType.Auto)
 
+    def passes(self) -> list[Stage]:
+        """Each pass's name, time and result. A lowering that ran out of shared memory and began again shows twice."""
+        from tilebridge.runtime.inspection import stages
+
+        return stages(self.variant)
+
+    def layout(self, buffer: str) -> Picture:
+        """Where the elements of the fragment or shared buffer of this name are. It prints, and shows in a notebook."""
+        from tilebridge.runtime.inspection import picture
+
+        return picture(self.variant, buffer)
+
     def explain(self) -> str:
         """What the compiler chose for each source line and why it refused a faster way, and each kernel's resources."""
         variant = self.variant
         lines = [f"{self.signature} on {variant.destination.name}"]
-        lines += [f"  {line}" for resources in variant.resources() for line in _resources(*resources)]
+        lines += [f"  {line}" for resources in variant.resources() for line in _resources(variant.target, *resources)]
         lines += [f"  assumes {fact}" for fact in _assumptions(self.signature, variant.guards)]
         return "\n".join([*lines, *_by_line(variant.notes)])
 
 
-def _resources(name: str, threads: int, shared_bytes: int, function: Function | None) -> list[str]:
+def _resources(target: Target, name: str, threads: int, shared_bytes: int, function: Function | None) -> list[str]:
     facts = [f"{threads} threads", f"{shared_bytes} bytes of shared memory"]
     if function and function.registers is not None:
         facts.append(f"{function.registers} registers")
     if function and function.spilled_bytes is not None:
         facts.append(f"{function.spilled_bytes} bytes spilled")
+    if function and function.registers and target.shared_bytes_per_unit:
+        waves = -(-threads // target.lanes)
+        by_registers = target.registers_per_unit // (-(-function.registers // 8) * 8 * waves * target.lanes)
+        by_memory = target.shared_bytes_per_unit // max(shared_bytes + target.reserved_shared_bytes, 1)
+        limit = "registers" if by_registers <= by_memory else "shared memory"
+        facts.append(f"at most {min(by_registers, by_memory)} blocks on a multiprocessor, by {limit}")
     return [f"kernel {name}: {', '.join(facts)}", *(function.remarks if function else ())]
 
 

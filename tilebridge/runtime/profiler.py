@@ -121,7 +121,8 @@ def _supply(kind: TensorSupplyType, dtype: DType, count: int, random: np.random.
         low, high = (-2, 2) if dtype.is_float else dtype.limits
         return random.integers(max(low, -2), min(high, 2) + 1, count, np.int8).astype(dtype.numpy)
     if kind in (TensorSupplyType.Normal, TensorSupplyType.Randn):
-        return random.standard_normal(count, np.float32).astype(dtype.numpy)
+        mean = -1 if kind is TensorSupplyType.Normal else 0  # TileLang's; its examples' tolerances count on it.
+        return (random.standard_normal(count, np.float32) + mean).astype(dtype.numpy)
     return (2 * random.random(count, np.float32) - 1).astype(dtype.numpy)
 
 

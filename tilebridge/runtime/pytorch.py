@@ -7,6 +7,7 @@ Nothing here imports PyTorch, or Dynamo, which takes seconds. The two marks are 
 
 from __future__ import annotations
 
+import enum
 import itertools
 import operator
 import re
@@ -140,7 +141,7 @@ def _fixed(value: Any) -> Any:
     if isinstance(value, tuple | list):
         items = [_fixed(item) for item in value]
         return items if isinstance(value, list) else tuple(items)
-    if isinstance(value, str) and type(value) is not str and hasattr(value, "bits"):
+    if isinstance(value, str) and type(value) is not str and not isinstance(value, enum.Enum):
         return _DTYPE, type(value), value.name  # type: ignore[attr-defined]
     if isinstance(value, bool):
         return bool(value)

@@ -136,6 +136,9 @@ IN_KERNEL = [
     ("T.empty((4,))  # !", "T.empty is inside T.Kernel"),
     ("T.tcgen05_gemm(A, S)  # !", "T.tcgen05_gemm is not supported"),
     ("for i in T.Parallel(4): A[i] = T.shfl_xor(A[i], 1)  # !", "A shuffle needs several threads together"),
+    ("for i in T.unroll(10**7): A[i] = 1  # !", "unrolls to more than 200000 statements"),
+    ("for i in iter(int, 1): pass  # !", "still running after 200000 rounds"),
+    ("T.alloc_local((10**8,))  # !", "400000000 bytes on each thread"),
     ("T.reduce_summ(F, S)  # !", "Did you mean T.reduce_sum?"),
     ("tilebridge.layout.make_volta_layout(S)  # !", "tilebridge.layout.make_volta_layout is not supported"),
 ]

@@ -211,3 +211,15 @@ def test_a_program_brings_its_own_options():
             X[0] = T.sin(X[0])
 
     assert "sin.approx" in tilebridge.compile(kernel, target="cuda:sm_80").get_assembly()
+
+
+def test_a_scalar_may_hide_a_tensor_for_the_rest_of_an_iteration(launch):
+    @T.prim_func
+    def kernel(scale: T.Tensor((3,), "int32"), Out: T.Tensor((3,), "int32")):
+        with T.Kernel(1, threads=1):
+            for i in range(3):
+                scale = scale[i] * 2
+                Out[i] = scale
+
+    launch(kernel, np.int32([1, 2, 3]), out := np.zeros(3, np.int32))
+    assert out.tolist() == [2, 4, 6]

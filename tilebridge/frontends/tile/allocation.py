@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 
 from tilebridge.core import ir
@@ -12,6 +13,7 @@ from tilebridge.frontends.tile.builder import current
 from tilebridge.frontends.tile.declarations import declaration, extents_of
 from tilebridge.frontends.tile.positions import here, invalid, unsupported
 
+LARGEST_LOCAL = 512 << 10
 _SCOPES = {
     "shared": Space.SHARED,
     "shared.dyn": Space.SHARED,
@@ -34,11 +36,14 @@ def allocate(name: str, space: Space, shape: object, dtype: object) -> Tile:
                 allocate(name, space, [*extents, vector.lanes], vector.element).buffer, vector.element, launch
             )
     kind = dtypes.dtype(dtype)
+    if space is Space.LOCAL and (size := math.prod(extents) * kind.stored.bytes) > LARGEST_LOCAL:
+        hint = f"A thread can have {LARGEST_LOCAL}. Use T.alloc_global for more."
+        raise unsupported(f"{name} takes {size} bytes on each thread", hint)
     return Tile(ir.Buffer.dense(name, kind.stored, space, extents, here()), kind, launch)
 
 
 def allocate_variable(name: str, dtype: object) -> Variable:
-    return Variable(allocate(name, Space.LOCAL, 1, dtype), (ir.ZERO,), is_new=True)
+    return Variable(allocate(name, Space.LOCAL, 1, dtypes.dtype(dtype)), (ir.ZERO,), is_new=True)
 
 
 def _space(scope: str) -> Space:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from tilebridge.core import ir
 from tilebridge.frontends.tile import values
@@ -131,11 +131,19 @@ class Loop:
             raise unsupported("a device loop cannot have an `else`", "Keep a flag in a variable from T.alloc_var.")
 
 
+def _bounded(items: Iterable[object]) -> Iterator[object]:
+    for count, item in enumerate(items):
+        if count > MOST_STATEMENTS:
+            hint = "Loops over Python's iterables unroll. Use `range` or T.serial for a loop on the device."
+            raise unsupported(f"this loop is still running after {MOST_STATEMENTS} rounds at compile time", hint)
+        yield item
+
+
 class ForLoop(Loop):
     def __init__(self, builder: Builder, iterable: Iterable[object], names: Sequence[str]) -> None:
         super().__init__(builder)
         self.nest: Nest | None = None
-        self.items = iterable
+        self.items: Iterable[object] = _bounded(iterable)
         if isinstance(iterable, range) and builder.launch is not None:
             iterable = serial(iterable.start, iterable.stop, iterable.step)
         if isinstance(iterable, Domain):

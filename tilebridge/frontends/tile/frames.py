@@ -57,7 +57,9 @@ class Frame:
         if old is not None and old.block is not block:
             if old is latest and old.block.is_open and _same(old.value, value):
                 return old.value
-            self._check_not_carried(name, old, old.last_read)
+            # No later iteration could index a scalar, so one that takes a buffer's name only hides it.
+            if not (isinstance(old.value, Tile) and values.is_scalar(value)):
+                self._check_not_carried(name, old, old.last_read)
         hidden = latest.hidden if latest is not None and latest.block is block else latest
         self.bindings[name] = _Binding(value, block, builder.tick(), hidden)
         if not isinstance(value, Value | Tile | int | float | str | tuple):

@@ -53,7 +53,8 @@ def _needs_old(body: ir.Body, buffer: ir.Buffer) -> bool:
 
 def _carry(kernel: ir.Kernel, buffer: ir.Buffer, scratch: list[ir.Buffer]) -> tuple[ir.Stmt, ir.Stmt]:
     """The statements that save and restore a buffer."""
-    is_local, block = buffer.space is Space.LOCAL, ir.ZERO
+    is_local = buffer.space is Space.LOCAL
+    block: ir.Expr = ir.ZERO
     for var, extent in zip(kernel.blocks, kernel.grid, strict=True):
         block = block * extent + var
     owners = ir.maximum(math.prod(kernel.grid, start=ir.ONE), 0) * (kernel.threads if is_local else 1)

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilebridge.core import ir
-from tilebridge.core.errors import Span
+from tilebridge.core.errors import Span, UnsupportedError
 from tilebridge.core.ir import Space, walk
 from tilebridge.frontends.tile import scalars, values
-from tilebridge.frontends.tile.builder import Role, current
+from tilebridge.frontends.tile.builder import MOST_STATEMENTS, Role, current
 from tilebridge.frontends.tile.packing import HalfStore, in_pairs
 from tilebridge.frontends.tile.positions import here, invalid
 
@@ -64,8 +64,12 @@ class Nest:
             body = (ir.For(ir.Var.below("once", 1), ir.ONE, body, span=self.span),)
         if domain.parallel and not self._is_private(body):
             self.builder.emit(self._parallel(body))
-        else:
-            self.builder.emit(_serial(self.vars, domain, body, self.span))
+            return
+        loop = _serial(self.vars, domain, body, self.span)
+        if domain.unroll and _unrolled_size([loop]) > MOST_STATEMENTS:
+            message = f"this loop unrolls to more than {MOST_STATEMENTS} statements"
+            raise UnsupportedError(message, self.span, "Use `range` or T.serial.")
+        self.builder.emit(loop)
 
     def _is_private(self, body: ir.Body) -> bool:
         """Whether it only fills local arrays, and from no fragment. Every thread then needs every iteration."""
@@ -84,6 +88,14 @@ class Nest:
         if isinstance(inner, ir.Parallel) and all(extent.free.isdisjoint(variables) for extent in inner.extents):
             variables, extents, body = variables + inner.vars, extents + inner.extents, inner.body
         return ir.Parallel(variables, extents, walk.transform(body, _serialize), span=self.span)
+
+
+def _unrolled_size(body: Sequence[ir.Stmt]) -> int:
+    return sum(
+        ((ir.static(stmt.extent) or 1) if isinstance(stmt, ir.For) and stmt.unroll else 1)
+        * max(sum(map(_unrolled_size, walk.bodies(stmt))), 1)
+        for stmt in body
+    )
 
 
 def _serialize(stmt: ir.Stmt) -> ir.Body | None:

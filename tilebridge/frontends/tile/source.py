@@ -4,13 +4,14 @@ from __future__ import annotations
 import __future__
 
 import ast
+import contextlib
 import functools
 import inspect
 import linecache
 import sys
 import threading
 import tokenize
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import CellType, CodeType, FrameType, FunctionType
 
 from tilebridge.core.errors import ProgramError, Span, TileError, UnsupportedError
@@ -25,10 +26,38 @@ _PARSING = threading.RLock()
 """Python 3.11 counts the depth of AST conversions in one global, and fails if two threads interleave."""
 
 
+def _entries(file: str) -> Iterator[str]:
+    """What was typed at the prompt, latest first, or given to `python -c`. Before 3.13, Python keeps neither."""
+    if file == "<string>" and "-c" in sys.orig_argv[:-1]:
+        yield sys.orig_argv[sys.orig_argv.index("-c") + 1]
+    if file == "<stdin>" and (readline := sys.modules.get("readline")):
+        entry = ""
+        for position in range(readline.get_current_history_length(), 0, -1):
+            line = readline.get_history_item(position) or ""
+            continues = line.startswith("@") or entry.startswith((" ", "\t", ")", "]"))
+            entry = f"{line}\n{entry if continues else ''}"
+            yield from (entry,) if line.startswith(("@", "def ", "class ", "if ", "for ", "with ")) else ()
+
+
+def _all_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        yield from _all_code(constant) if isinstance(constant, CodeType) else ()
+
+
+def _typed(code: CodeType) -> list[str]:
+    """The lines of the entry that compiles to this very code."""
+    for entry in _entries(code.co_filename):
+        with contextlib.suppress(SyntaxError, ValueError):
+            if code in _all_code(compile(entry, code.co_filename, "exec", code.co_flags & _POSTPONED, True)):
+                return entry.splitlines(keepends=True)
+    return []
+
+
 def parse(code: CodeType) -> ast.FunctionDef | None:
     """The definition, with the lines and columns that it has in its file. None if the source is not to be had."""
     linecache.checkcache(code.co_filename)
-    lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
+    lines = (_typed(code) or linecache.getlines(code.co_filename))[code.co_firstlineno - 1 :]
     if not lines or code.co_name == "<lambda>":
         return None
     is_nested = lines[0][0].isspace()
@@ -51,7 +80,7 @@ def _translate(code: CodeType, identity: int, outer: tuple[str, ...]) -> tuple[C
     """The rewritten code, which takes `outer` from its closure, and the position of each parameter."""
     file = code.co_filename
     if (definition := parse(code)) is None:
-        hint = "Define it with `def` in a file or a notebook cell. If the file has changed, import it again."
+        hint = "Define it with `def` in a file, a notebook or a terminal. If the file has changed, import it again."
         raise ProgramError(f"cannot read the source of {code.co_name}", Span(file, code.co_firstlineno), hint)
     args = [arg for arg in ast.walk(definition.args) if isinstance(arg, ast.arg)]
     spans = {arg.arg: span_of(file, arg.lineno, arg.end_lineno, arg.col_offset, arg.end_col_offset) for arg in args}

@@ -43,8 +43,8 @@ class Vector(tuple[Any, ...]):
     __sub__, __truediv__, __neg__ = lanewise(operator.sub), lanewise(operator.truediv), lanewise(operator.neg)
 
 
-add2, sub2, mul2, fma2 = map(lanewise, (operator.add, operator.sub, operator.mul, scalars.fma))
-max2, min2, abs2 = map(lanewise, (scalars.max, scalars.min, scalars.abs))
+add2, sub2, mul2, fma2 = lanewise(operator.add), lanewise(operator.sub), lanewise(operator.mul), lanewise(scalars.fma)
+max2, min2, abs2 = lanewise(scalars.max), lanewise(scalars.min), lanewise(scalars.abs)
 
 
 @dataclass(frozen=True)
