@@ -152,3 +152,16 @@ def test_products_compile_for_both_vendors(normal, name):
     tensors = [normal(2, 256, 64, dtype=np.float16) for _ in range(4)]
     compiled = tilebridge.from_triton(causal_attention, name).warmup(*tensors, 256 * 64, grid=(2, 2), num_warps=8)
     assert compiled.variant.artifact.binary.image
+
+
+@triton.jit
+def split_gemm(a, b, c, m, k):
+    i, inner = tl.arange(0, 64), tl.program_id(0) * 32 + tl.arange(0, 32)
+    part = tl.dot(tl.load(a + i[:, None] * k + inner, i[:, None] < m), tl.load(b + inner[:, None] * 64 + i))
+    tl.atomic_add(c + i[:, None] * 64 + i, part, i[:, None] < m, sem="relaxed")
+
+
+def test_an_atomic_tile_keeps_its_mask(launch, normal):
+    a, b, c = normal(40, 96, dtype=np.float16), normal(96, 64, dtype=np.float16), np.ones((64, 64), np.float32)
+    launch(split_gemm, (3,), a, b, c, 40, 96)
+    check(c, 1 + np.pad(product(a, b), ((0, 24), (0, 0))))

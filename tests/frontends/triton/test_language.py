@@ -316,3 +316,22 @@ def test_kernels_compile_for_both_vendors(normal, name):
     cases += [(packed_assembly, whole.view(np.uint8))] * name.startswith("cuda")
     for kernel, *arguments in cases:
         assert tilebridge.from_triton(kernel, name).warmup(*arguments, grid=(2,)).variant.artifact.binary.image
+
+
+@triton.jit
+def checked_sum(a, b):
+    tl.device_assert(a + b < 100, "the sum is too large")
+    return a + b
+
+
+@triton.jit
+def total_of(x):
+    tl.store(x, tl.reduce(tl.load(x + tl.arange(0, 64)), 0, checked_sum))
+
+
+def test_a_combiner_may_assert():
+    ours, x = tilebridge.from_triton(total_of, "sim:cuda:sm_90a")[(1,)], np.ones(64, np.int32)
+    ours(x, debug=True)
+    assert x[0] == 64
+    with pytest.raises(tilebridge.TileError, match="the sum is too large"):
+        ours(x, debug=True)

@@ -195,7 +195,7 @@ class _Recovery:
         for atoms in _expanded(self.rest):
             sizes = tuple(atom for atom in atoms if self.assumptions.is_known_at_launch(atom))
             strides |= {_collected({sizes: 1}): None} if sizes else {}
-        sides = []
+        sides: list[tuple[Expr, Expr, Expr, int]] = []
         for stride in strides:
             origin, pitch = _quotient(self.rest, stride), self.assumptions.narrowed(stride, 1, _LARGEST_STRIDE)
             if pitch is not None and origin is not ZERO and self.assumptions.within(origin, 0, LONGEST - 1):

@@ -24,7 +24,7 @@ _bits = struct.Struct("d").pack
 _ABSENT = object()
 
 
-def _frozen(value: Any) -> Hashable:
+def _frozen(value: Any) -> object:
     """Equal only for arguments that launch alike. Python holds 1 == True == 1.0, and 0.0 == -0.0."""
     kind = type(value)
     if isinstance(value, float | np.floating):
@@ -71,11 +71,8 @@ class Launcher:
         self._compiled: dict[Hashable, Compiled] = {}
         forget_with_plugins(self, self._readers, self._compiled)
 
-    def _is_stale(self) -> bool:
-        for scope, name, value in self._globals:
-            if scope.get(name, _ABSENT) is not value:
-                return True
-        return self.fn.hash is not self._source
+    def _globals_changed(self) -> bool:
+        return any(scope.get(name, _ABSENT) is not value for scope, name, value in self._globals)
 
     def __getitem__(self, grid: Any) -> Callable[..., Compiled]:
         return functools.partial(self._launch, grid)
@@ -83,6 +80,8 @@ class Launcher:
     def run(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Compiled:
         if not warmup:
             return self._launch(grid, *args, **kwargs)
+        if self.fn.hash is not self._source or self._globals_changed():
+            self._forget()
         compiled, arguments = self._specialised(args, kwargs)
         return compiled.build(arguments, self._grid(grid or (1,), args, kwargs))
 
@@ -108,9 +107,11 @@ class Launcher:
     def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Compiled:
         for hook in self.fn.pre_run_hooks:
             hook(*args, **kwargs)
-        if self._is_stale():
+        if self.fn.hash is not self._source or (self._globals and self._globals_changed()):
             self._forget()
-        grid, values = self._grid(grid, args, kwargs), (*args, *kwargs.values())
+        values = (*args, *kwargs.values())
+        if type(grid) is not tuple or len(grid) != 1 or type(grid[0]) is not int:
+            grid = self._grid(grid, args, kwargs)
         form = (*map(type, values), *kwargs)
         read, launches = self._readers.get(form) or self._reader(form, values)
         try:
@@ -127,8 +128,9 @@ class Launcher:
             bound = compiled.bind(arguments, grid)
             if key is not None:
                 remember(launches, key, bound, 1024)
-        bound.launch(bound.stream())
-        return bound.compiled
+        launch, stream, compiled = bound
+        launch(stream())
+        return compiled
 
     def _reader(self, form: Hashable, values: Sequence[Any]) -> tuple[Callable[..., Hashable], dict[Hashable, Bound]]:
         names = [f"a{position}" for position in range(len(values))]
@@ -167,7 +169,7 @@ def _constants(path: tuple[int, ...], kinds: Sequence[Any], values: Sequence[Any
     return found
 
 
-def _constant_key(value: Any) -> Hashable:
+def _constant_key(value: Any) -> object:
     if isinstance(value, tuple | list):
         return tuple(map(_constant_key, value))
     return value if type(value) is int else (type(value), getattr(value, "cache_key", None) or repr(value))

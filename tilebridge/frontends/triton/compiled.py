@@ -133,8 +133,8 @@ class Compiled:
         self._modules: dict[Target, tuple[str, mlir.Operation]] = {}
         self._choices: dict[Hashable, list[Choice]] = {}
         self._places: dict[tuple[Place | None, ...], tuple[Destination, Device]] = {}
-        self._sizes = [leaf for leaf in self.layout.leaves for _ in range(3 if leaf.is_pointer else 1)]
-        self._sized = [(at, leaf) for at, leaf in enumerate(self._sizes) if is_size(leaf)]
+        self.leaf_at = [leaf for leaf in self.layout.leaves for _ in range(3 if leaf.is_pointer else 1)]
+        self._sized = [(at, leaf) for at, leaf in enumerate(self.leaf_at) if is_size(leaf)]
 
     def module_for(self, target: Target) -> tuple[str, mlir.Operation]:
         with _lock:
@@ -171,7 +171,7 @@ class Compiled:
         involved = sorted({at for pair in clashes for at in pair}, key=lambda at: (numbers[at], at))
         for at in involved:
             first = next(other for other in involved if allocations[other][1:] == allocations[at][1:])
-            offset, remainder = divmod(numbers[at] - numbers[first], self._sizes[at].dtype.bytes)
+            offset, remainder = divmod(numbers[at] - numbers[first], self.leaf_at[at].dtype.bytes)
             if first != at and not remainder:
                 aliases[at], numbers[at + 2] = first, offset
         return aliases
@@ -179,7 +179,7 @@ class Compiled:
     def _where(self, allocations: Mapping[int, Allocation]) -> tuple[Destination, Device]:
         places = tuple([each.place if each.end > each.start else None for each in allocations.values()])
         if places not in self._places:
-            named = {place: self._sizes[at].name for at, place in zip(allocations, places, strict=True) if place}
+            named = {place: self.leaf_at[at].name for at, place in zip(allocations, places, strict=True) if place}
             anywhere = next((each.place for each in allocations.values() if each.place), None)
             listed = " and ".join(f"{name!r} is on {destinations.describe_place(at)}" for at, name in named.items())
             hint = "Arguments are never copied. Move it with its own library, or with tilebridge.to_device."
@@ -239,7 +239,8 @@ class Compiled:
     def latest(self) -> JITKernel:
         if self._latest is None:
             raise ArgumentError(f"{self.name} has no code before its first launch", self.span)
-        kernel, kernel._latest = self._latest
+        kernel, variant = self._latest
+        kernel._latest = variant
         return kernel
 
     @property

@@ -115,7 +115,7 @@ def _jump(builder: Builder, op: Operation, operands: Sequence[Item], until: Bloc
     return _branch(builder, condition, lambda arm: run_block(builder, op.successors[arm], passed[arm], until), "")
 
 
-def pure_region(builder: Builder, op: Operation, arguments: Sequence[Item]) -> list[Value]:
+def _pure_region(builder: Builder, op: Operation, arguments: Sequence[Item]) -> list[Value]:
     with builder.nested() as body:
         results = flattened(run_block(builder, op.regions[0][0], arguments))
     if body:
@@ -200,7 +200,7 @@ def _map(builder: Builder, op: Operation, *values: Value) -> list[Value]:
     if (last.high + 1) % pack:
         raise builder.refuse("with packs that span rows")
     arguments = [Value(value.at([*leading, last // pack * pack + lane])) for value in values for lane in range(pack)]
-    results = [value.expr for value in pure_region(builder, op, arguments)]
+    results = [value.expr for value in _pure_region(builder, op, arguments)]
     merged = results[::pack]
     for lane in range(1, pack):
         merged = [select((last % pack).equals(lane), *pair) for pair in zip(results[lane::pack], merged, strict=True)]

@@ -70,7 +70,8 @@ def _assembly(builder: Builder, op: Operation, *given: Value) -> list[Value]:
     *leading, last = axes = builder.axes((*rows[:-1], rows[-1] // pack))
     places = [(*leading, last * pack + lane) for lane in range(pack)]
     results: list[Var] = []
-    stores, outputs, operands = [], [], []
+    operands: list[Expr] = []
+    stores, outputs = [], []
     for result in op.results:
         dtype = builder.dtype(result.type)
         each, element = min(max(32 // dtype.bits, 1), pack), builder.tile(result.name, dtype, builder.axes(rows))

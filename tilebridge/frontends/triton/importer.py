@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import importlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tilebridge.core.effects import Mode, accesses
-from tilebridge.core.ir import Body, Gemm, Kernel, Program, Var, static, walk
+from tilebridge.core.ir import Body, Gemm, Kernel, Parallel, Program, Var, static, walk
 from tilebridge.core.options import Options
 from tilebridge.core.target import Target
 from tilebridge.frontends.triton.builder import Builder
@@ -23,6 +24,7 @@ for _module in ("debugging", "elementwise", "folds", "libdevice", "memory", "sha
 
 _NO_FUSION = {"cuda": ("--fmad=false",), "hip": ("-ffp-contract=off",)}
 _THREADS_PER_WARP = 32
+_MOST_POINTS = 16
 _MOST_ACCUMULATORS = 160
 """Registers for each thread. With more, the products' operands would spill."""
 
@@ -36,10 +38,15 @@ def _arguments(block: Block, values: Sequence[Value], nan_padded: Sequence[bool]
 
 
 def _threads(body: Body, warps: int, target: Target) -> int:
-    """`num_warps` is a hint: tall products get enough threads for the matrix units, and for their accumulators."""
-    threads = max(warps * _THREADS_PER_WARP, target.lanes)
-    products = {stmt.c.buffer for stmt in walk.statements(body) if isinstance(stmt, Gemm)}
-    rows, size = min((c.extents[0] for c in products), default=0), sum(c.size for c in products)
+    """`num_warps` is a hint. Products get enough threads for the matrix units and for their accumulators, and large
+    tiles enough to keep their registers from crowding out other blocks.
+    """
+    threads, everything = max(warps * _THREADS_PER_WARP, target.lanes), list(walk.statements(body))
+    products = {stmt.c.buffer for stmt in everything if isinstance(stmt, Gemm)}
+    if not products:
+        loops = [math.prod(extent.high for extent in stmt.extents) for stmt in everything if isinstance(stmt, Parallel)]
+        return min(max(threads, max(loops, default=0) // _MOST_POINTS), target.max_threads)
+    rows, size = min(c.extents[0] for c in products), sum(c.size for c in products)
     while threads < min(2 * rows, 256) and (threads < 128 or size > _MOST_ACCUMULATORS * threads):
         threads *= 2
     return min(threads, target.max_threads)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from tilebridge.core.ir import INDEX, Apply, Expr, Op, Var, apply, cast, is_op, select, static, walk
+from tilebridge.core.ir import INDEX, Apply, Expr, Op, Var, apply, cast, is_op, maximum, select, static, walk
 from tilebridge.core.ir.dtypes import int32
 from tilebridge.core.ir.linear import combine, terms_of
 from tilebridge.frontends.triton.assumptions import Assumptions
@@ -79,5 +79,5 @@ class Integers:
         return cast(x // y if op is Op.TRUNCDIV else x % y + low, dtype)
 
     def _in_32_bits(self, value: Expr) -> Expr:
-        narrowed = None if self.assumptions.is_general else self.assumptions.narrowed(value, 0, GREATEST)
+        narrowed = maximum(value, 0) if self.assumptions.is_general else self.assumptions.narrowed(value, 0, GREATEST)
         return value if narrowed is None else narrowed

@@ -13,9 +13,9 @@ from tilebridge.frontends.triton.builder import Builder
 from tilebridge.frontends.triton.elementwise import as_unsigned, elementwise, high_product
 from tilebridge.frontends.triton.foreign import call_library
 
-_SAME = ("exp", "exp2", "exp10", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "sin", "cos", "tan")
-_SAME += ("asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "erf", "pow", "floor", "ceil", "trunc", "rint")
-_SAME += ("copysign", "isnan", "isinf", "fma", "fmod", "fabs")
+_SAME = ["exp", "exp2", "exp10", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "sin", "cos", "tan"]
+_SAME += ["asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "erf", "pow", "floor", "ceil", "trunc", "rint"]
+_SAME += ["copysign", "isnan", "isinf", "fma", "fmod", "fabs"]
 _OPS = {
     **{name: Op(name) for name in _SAME},
     **{f"{width}{op.value}_rn": op for width in "fd" for op in (Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.SQRT)},

@@ -36,7 +36,7 @@ from tilebridge.frontends.triton.builder import Builder, handles
 from tilebridge.frontends.triton.dots import feeds_only_dots
 from tilebridge.frontends.triton.mlir import Operation
 from tilebridge.frontends.triton.shapes import reshaped
-from tilebridge.frontends.triton.values import Item, Pointee, Value, Window
+from tilebridge.frontends.triton.values import Item, Pointee, Value, Window, flattened
 
 # TritonAttrDefs.td numbers each of these from 1.
 _UPDATES = ("and", "or", "xor", "add", "add", "max", "min", "umax", "umin", "exchange")
@@ -173,6 +173,9 @@ def _atomic(
     values, old = () if value is None else (value,), (Var(name, dtype),) if name else ()
     atomic = Atomic(kind, buffer, (index,), values, old, order, scope, expected, mask)
     if not old:
+        box = boxes.recover(builder, pointer, mask, explain=False) if dtype is pointer.pointee.dtype else None
+        if box is not None:
+            atomic = dataclasses.replace(atomic, buffer=box.region.buffer, indices=box.element.args, mask=TRUE)
         builder.parallel(pointer.axes, [atomic])
         return Value(cast(ZERO, dtype), pointer.axes)
     element = builder.tile(name, dtype, pointer.axes)
@@ -211,7 +214,7 @@ def _float_extreme(builder: Builder, pair: list[Operation], pointer: Value, bits
     """The second half does the work of both, since only then are both masks known."""
     if builder.op is pair[0]:
         return Value(const(0, bits.dtype), pointer.axes)
-    masks = [mask.expr for op in pair if isinstance(mask := builder.items[op.operands[2]], Value)]
+    masks = [each.expr for each in flattened([builder.items[op.operands[2]] for op in pair])]
     shared = [test for test in conjuncts(masks[0]) if test in conjuncts(masks[1])]
     signs = [all_of(test for test in conjuncts(mask) if test not in shared) for mask in masks]
     covers = signs[0] is ~signs[1] or signs[1] is ~signs[0]

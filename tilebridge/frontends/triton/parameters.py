@@ -81,7 +81,7 @@ class Parameters:
         is_general: bool = False,
     ) -> None:
         """A kernel that `is_general` takes any sizes, and asserts on the device what others check at launch."""
-        self.span = span
+        self.span, self.aliases = span, aliases
         self.assumptions = Assumptions(is_general)
         self.constants: dict[str, int] = {}
         """The sizes that are compiled in."""
@@ -142,7 +142,9 @@ class Parameters:
 
     def _alias(self, leaf: Leaf, at: int, other: Value) -> Value:
         assert other.pointee
-        offset = self._size(f"{leaf.name}_offset", offset_facts(self._numbers[at + 2]), at + 2)
+        facts = offset_facts(self._numbers[at + 2])
+        facts = Facts(0, LARGEST_PLAIN_SIZE) if self.assumptions.is_general and facts.low < facts.high else facts
+        offset = self._size(f"{leaf.name}_offset", facts, at + 2)
         return Value(offset, (), Pointee(signed(leaf.dtype), other.pointee.root))
 
     def _include(self, param: Buffer | Var) -> None:

@@ -32,7 +32,7 @@ from tilebridge.core.ir import (
 from tilebridge.core.ir.foreign import Foreign
 
 
-def _filling(stmt: Stmt) -> Store | None:
+def _filling(stmt: Stmt | None) -> Store | None:
     """The last statement of a loop, if it writes each element of a fragment at the loop's own position."""
     if not (isinstance(stmt, Parallel) and stmt.body and isinstance(store := stmt.body[-1], Store)):
         return None
@@ -83,7 +83,7 @@ class _Body:
     def fuse(self, place: int) -> None:
         """Moves a loop into the only one that reads its fragment."""
         source = self.slots[place]
-        store = source and _filling(source)
+        store = _filling(source)
         if not (isinstance(source, Parallel) and store and store.buffer in self.local):
             return
         fragment, others = store.buffer, self.places[store.buffer] - {place}
@@ -121,7 +121,7 @@ class _Body:
     def coalesce(self, place: int) -> None:
         """Where a loop only copies a fragment, has that one made in the copy's storage from the start."""
         stmt = self.slots[place]
-        store = stmt and _filling(stmt)
+        store = _filling(stmt)
         if not (isinstance(stmt, Parallel) and store and len(stmt.body) == 1 and isinstance(store.value, Load)):
             return
         source, dest = store.value.buffer, store.buffer
@@ -147,7 +147,7 @@ class _Body:
     def reuse(self, place: int) -> None:
         """Lets a loop write its results over an operand that nothing needs any more."""
         stmt = self.slots[place]
-        store = stmt and _filling(stmt)
+        store = _filling(stmt)
         if not (stmt and store and store.buffer in self.local and min(self.places[store.buffer]) == place):
             return
         for old in dict.fromkeys(access.buffer for access in self.uses[place]):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib
 import os
 import re
@@ -49,7 +48,6 @@ def require_triton() -> Any:
     return triton
 
 
-@functools.cache
 def also(ours: type[TileError], theirs: type[Exception]) -> type[TileError]:
     """An error of ours that is also what Triton would raise, since libraries and the autotuner catch that."""
     return type(ours.__name__, (ours, theirs), {"__init__": _describe})

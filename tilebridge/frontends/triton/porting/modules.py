@@ -26,7 +26,7 @@ from tilebridge.frontends.triton.compiled import Compiled
 from tilebridge.frontends.triton.importer import Imported
 from tilebridge.frontends.triton.parameters import Parameters
 from tilebridge.frontends.triton.porting.recording import Record
-from tilebridge.frontends.triton.porting.spelling import kernel_source
+from tilebridge.frontends.triton.porting.spelling import EXTENTS, kernel_source
 
 _MOST_COMBINATIONS = 81
 _HINTS = ("threads", "num_stages")
@@ -51,7 +51,7 @@ class _Draft:
         source = copy.copy(original.src)
         source.constants = dict(constants)
         module = Compiled(source, original.options, None).module_for(target)[1]
-        parameters = Parameters(original.layout.leaves, record.numbers, {}, original.span, is_general=True)
+        parameters = Parameters(original.layout.leaves, record.numbers, record.aliases, original.span, is_general=True)
         self.imported = imported = Imported(module, parameters, record.nan_padded, original.options, target)
         if imported.needs_device or imported.follows_addresses or imported.takes_addresses:
             raise UnsupportedError(
@@ -59,7 +59,7 @@ class _Draft:
             )
         text, self.program = kernel_source(imported, record.overlaps, reserved)
         self.tree = ast.parse(text)
-        self.hints = {}
+        self.hints: dict[str, int] = {}
         for keyword in (node for node in ast.walk(self.tree) if isinstance(node, ast.keyword) and node.arg in _HINTS):
             if self.hints.setdefault(str(keyword.arg), ast.literal_eval(keyword.value)) == ast.literal_eval(
                 keyword.value
@@ -78,7 +78,7 @@ def _formula(samples: Sequence[tuple[Setting, int]]) -> str | None:
     """`factor * product of powers + offset`, if that gives every sample. The first is the one recorded."""
     (base, first), names = samples[0], [name for name, _ in samples[0][0]]
     if all(number == first for _, number in samples):
-        return "UNLIMITED" if first == LONGEST else str(first)
+        return EXTENTS.get(first, str(first))
     for offset in (offset for offset in (0, -1, 1) if all(number > offset for _, number in samples)):
         powers = dict.fromkeys(names, 0)
         for setting, number in samples:
@@ -178,7 +178,7 @@ def port_of(record: Record) -> Port:
 
     tree = Filled().visit(base.tree)
     used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-    name += "_" * (name in ("T", "tilebridge", "UNLIMITED"))
+    name += "_" * (name in ("T", "tilebridge", *EXTENTS.values()))
     lines = [*_heading(found, name, used), *(f"    {line}" for line in ast.unparse(tree).split("\n"))]
     positions = tuple(base.imported.parameters.positions[param] for param in base.program.params)
     return Port(name, "\n".join(lines), positions)
@@ -193,6 +193,8 @@ def module_text(ports: Sequence[Port], origin: str) -> str:
     heading = ast.unparse(ast.parse(repr(about))) + "\n\nimport tilebridge\nimport tilebridge.language as T"
     if any("UNLIMITED" in port.source for port in ports):
         heading += f"\n\nUNLIMITED = {LONGEST}  # The extent of an axis that the original does not bound."
+    if any("UNCHECKED" in port.source for port in ports):
+        heading += "\n\nUNCHECKED = 1 << 60  # A view of this extent is not bounds-checked, like a pointer."
     text = "\n\n\n".join([heading, *(port.source for port in ports)]) + "\n"
     command = [sys.executable, "-m", "ruff", "format", "--isolated", "--line-length", "120", "-"]
     formatted = subprocess.run(command, input=text, capture_output=True, encoding="utf-8", check=False)

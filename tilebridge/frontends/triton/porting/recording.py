@@ -32,6 +32,7 @@ class Record:
     numbers: list[Any]
     nan_padded: tuple[bool, ...]
     overlaps: bool
+    aliases: Mapping[int, int]
     before: dict[int, Any] = field(default_factory=dict)
     after: dict[int, Any] = field(default_factory=dict)
 
@@ -46,7 +47,10 @@ class Record:
         assert compiled.choice
         pads = tuple(follow(arguments, path) == "nan" for path in compiled.layout.descriptors)
         overlaps = bool(compiled.choice.clashes(allocations))
-        return Record(compiled, compiled.variant.destination, [*numbers, *(*grid, 1, 1)[:3]], pads, overlaps)
+        aliases = compiled.choice.imported.parameters.aliases
+        for at, first in aliases.items():
+            numbers[at + 2] = (numbers[at] - numbers[first]) // compiled.leaf_at[at].dtype.bytes
+        return Record(compiled, compiled.variant.destination, [*numbers, *(*grid, 1, 1)[:3]], pads, overlaps, aliases)
 
 
 def _bytes_of(value: Any, allocation: Allocation) -> Any:

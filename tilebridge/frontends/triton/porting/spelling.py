@@ -12,9 +12,12 @@ from tilebridge.core.printer.expressions import Text
 from tilebridge.core.printer.programs import tensor_type, write_kernel
 from tilebridge.core.printer.statements import call, write
 from tilebridge.core.printer.writer import Writer
+from tilebridge.frontends.triton.boxes import LONGEST
 from tilebridge.frontends.triton.importer import Imported
 from tilebridge.frontends.triton.parameters import LARGEST_PLAIN_SIZE
 
+EXTENTS = {LONGEST: "UNLIMITED", UNBOUNDED.low: "UNCHECKED"}
+"""The names of the extents of axes that the original does not bound."""
 _REDUCTIONS = {Op.ADD: "reduce_sum", Op.MAX: "reduce_max", Op.MIN: "reduce_min"}
 
 
@@ -92,7 +95,9 @@ class _Writer(Writer):
 
     def name(self, item: Var | Buffer) -> str:
         if item not in self.names and isinstance(item, Buffer) and item.base:
-            self.names[item] = self.fresh(f"{item.name.removesuffix('_ptr')}_view")
+            self.names[item] = self.fresh(
+                item.name.removesuffix("_ptr") if item.name.endswith("_ptr") else f"{item.name}_view"
+            )
         elif item not in self.names and isinstance(item, Var):
             self.names[item] = self.fresh(self.labels.get(item, item.name))
         return super().name(item)
@@ -113,14 +118,12 @@ def kernel_source(imported: Imported, overlapping: bool, reserved: set[str]) -> 
     """The body of a factory, and the program that it spells. The names `reserved` are left for its parameters."""
     program = imported.program(overlapping)
     (kernel,) = program.kernels
-    views = [each for each in walk.buffers(kernel.body) if each.shape == (UNBOUNDED,)]
-    plain = {view: view.storage for view in views if view.dtype is view.storage.dtype}
-    body = walk.transform(walk.Substitution({}, plain).body(kernel.body), _idiom)
+    body = walk.transform(kernel.body, _idiom)
     axes = {var: None for stmt in walk.statements(body) if isinstance(stmt, ir.Parallel) for var in stmt.vars}
     labels = {value: name for value, name in imported.names.items() if value not in (*program.params, *axes)}
     body = _hoisted(body, labels, {*kernel.blocks, *(each for each in program.params if isinstance(each, Var))})
     out = _Writer(labels)
-    out.taken.update(dict.fromkeys((*reserved, "tilebridge", "UNLIMITED"), 0))
+    out.taken.update(dict.fromkeys((*reserved, "tilebridge", *EXTENTS.values()), 0))
     for param in program.params:
         out.name(param)
     letters = {
