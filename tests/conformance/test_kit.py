@@ -8,9 +8,12 @@ import textwrap
 import uuid
 from pathlib import Path
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
+import tilebridge
+import tilebridge.language as T
 from tilebridge import conformance, plugins
 from tilebridge.cli.main import app
 from tilebridge.cli.new_backend import write_backend
@@ -54,16 +57,17 @@ def guided(tmp_path, monkeypatch):
 
 def test_the_guides_steps_make_features_native(guided):
     target = guided()
-    native = ["shuffles in part of a block", "bulk copy of 200 bytes", "atomics contended sum int64"]
+    native = ["shuffles in part of a block", "bulk copy of 200 bytes", "atomics with order release"]
     right = [
         "atomics global int64",
-        "atomics shared under contention",
+        "atomics shared int64 under contention",
+        "barrier of a wave",
         "shuffles float16",
         "reduction int64",
         "barrier",
     ]
     verdicts = {name: conformance.require(FEATURES[name], target) for name in (*native, *right)}
-    assert verdicts["bulk copy of 200 bytes"].verdict == verdicts["atomics contended sum int64"].verdict == "native"
+    assert verdicts["bulk copy of 200 bytes"].verdict == verdicts["atomics with order release"].verdict == "native"
     assert verdicts["shuffles in part of a block"].detail == "xor, up, down by index"
     assert "refused" not in {outcome.verdict for outcome in verdicts.values()}
 
@@ -75,7 +79,8 @@ PLAIN_ADD = """
                 call = f"add({texts})"
 """
 FAULTS = {
-    "not atomic": (FETCH, FETCH + PLAIN_ADD, "atomics global under contention", "rounds of add"),
+    "not atomic": (FETCH, FETCH + PLAIN_ADD, "atomics global uint32 under contention", "rounds of add"),
+    "not atomic in shared memory": (FETCH, FETCH + PLAIN_ADD, "atomics shared int32 under contention", "rounds of add"),
     "wrong old value": (
         "__atomic_fetch_{stmt.op.value}",
         "__atomic_{stmt.op.value}_fetch",
@@ -115,3 +120,15 @@ def test_only_a_required_feature_may_not_be_refused(guided):
     target = guided("if stmt.name is not None or not stmt.waits:", "if True:")
     outcomes = [conformance.check(FEATURES[name], target) for name in ("barrier", "barrier after threads have ended")]
     assert [(outcome.verdict, outcome.fails) for outcome in outcomes] == [("refused", True), ("refused", False)]
+
+
+def test_a_failed_assertion_raises_on_the_generated_backend(guided):
+    @T.prim_func
+    def main(X: T.Tensor((64,), "int32")):
+        with T.Kernel(1, threads=64):
+            t = T.get_thread_binding()
+            T.device_assert(X[t] != 40, '100% "forty"')
+            X[t] = T.shfl_xor(X[t], 1)
+
+    with pytest.raises(tilebridge.TileError, match='100% "forty"'):
+        tilebridge.compile(main, target=guided())(np.arange(64, dtype=np.int32))

@@ -68,6 +68,8 @@ def test_a_backend_is_imported_when_wanted_and_asked_once(install):
         (BACKEND.replace("acme", "bad").replace("interface = 1", "interface = 2"), "needs version 2"),
         (BACKEND.replace("acme", "bad").replace("tilebridge_interface = 1", ""), "must declare"),
         (BACKEND.replace("acme", "bad").replace("@hookimpl", ""), "under @hookimpl"),
+        (BACKEND.replace("acme", "bad").replace("lanes=8", "lanes=24"), "no power of two"),
+        ("tilebridge_interface = 1", "no targets"),
         (BACKEND, "acme:one belongs to backend.acme"),
     ],
 )
@@ -147,7 +149,7 @@ def test_a_backend_hears_only_of_its_own_targets(install):
 
 @pytest.mark.parametrize("way", ["call", "variable"])
 def test_a_blocked_plugin_is_never_imported(install, monkeypatch, way):
-    monkeypatch.setenv("TILEBRIDGE_BLOCK_PLUGINS", "other, backend.acme" if way == "variable" else "")
+    monkeypatch.setenv("TILEBRIDGE_BLOCK_PLUGINS", "other, acme" if way == "variable" else "")
     registry = Registry([install("backend.acme", BACKEND)])
     if way == "call":
         registry.block("backend.acme")
@@ -168,7 +170,12 @@ def tilebridge_passes():
 
 
 @pytest.mark.parametrize(
-    ("name", "before", "cause"), [("loop", ("specialise",), "loop"), ("specialise", (), "already a pass named")]
+    ("name", "before", "cause"),
+    [
+        ("loop", ("specialise",), "loop"),
+        ("text", "specialise", "not a string"),
+        ("specialise", (), "already a pass named"),
+    ],
 )
 def test_a_pass_with_no_place_leaves_out_its_plugin_alone(install, name, before, cause):
     sources = {"bad": PASSES.format(name=name, before=before), "good": PASSES.format(name="fine", before=())}
@@ -244,3 +251,24 @@ def test_registering_again_replaces_the_plugin_and_its_kernels():
     finally:
         unregister("Rewriting")
     assert results == [1, 0, 1]
+
+
+def test_editing_what_a_plugin_imports_changes_the_fingerprint(install, tmp_path):
+    point = install("backend.acme", BACKEND + "def later():\n    import os, plugin_middle as middle\n")
+    install("middle", "from plugin_dialect import NAME")
+    marks = []
+    for text in ("NAME = 'expf'", "NAME = 'expf'", "NAME = 'sqrtf'"):
+        if len(marks) != 1:
+            install("dialect", text)
+        vetting._fingerprints.clear()
+        registry = Registry([point])
+        marks.append(registry.fingerprint(registry.target("acme:one")))
+    assert marks[0] == marks[1] != marks[2]
+
+
+def test_a_misspelt_neighbour_is_warned_of(install):
+    registry = Registry(
+        [install("backend.acme", BACKEND), install("near", PASSES.format(name="x", before=("setle_masks",)))]
+    )
+    with pytest.warns(PluginWarning, match="did you mean settle_masks"):
+        registry.check()

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from tilebridge.core.errors import ArgumentError
 from tilebridge.plugins import registry
-
-_RESERVED = ("auto", "device")
+from tilebridge.plugins.vetting import RESERVED_NAMES
 
 _PYPROJECT = """\
 [build-system]
@@ -56,7 +55,7 @@ Replace `printer.py`, and the compile and load hooks of `plugin.py`, with those 
 def write_backend(name: str, folder: Path | None) -> Path:
     if not re.fullmatch("[a-z]([a-z0-9_]{0,38}[a-z0-9])?", name):
         raise ArgumentError(f"{name!r} cannot name a backend", hint="Use lower-case letters, digits and underscores.")
-    if name in (*_RESERVED, *registry.backends()):
+    if name in (*RESERVED_NAMES, *registry.backends()):
         raise ArgumentError(f"the target name {name} is taken", hint="Choose another.")
     folder = folder or Path(f"tilebridge-{name}")
     texts = {"pyproject.toml": _PYPROJECT, "README.md": _README, "tests/test_conformance.py": _TEST}

@@ -30,7 +30,8 @@ def conformance(
         verdict = typer.style(f"{outcome.verdict:9}", fg=_COLOURS[outcome.verdict])
         typer.echo(verdict + outcome.detail.partition("\n")[0])
     failures = [outcome for outcome in outcomes if outcome.fails]
-    for outcome in failures:
+    # One fault in a printer fails many features in the same words.
+    for outcome in {each.detail.partition("\n")[0]: each for each in reversed(failures)}.values():
         typer.echo(f"\n{outcome}")
     counts = [f"{sum(each.verdict == verdict for each in outcomes)} {verdict}" for verdict in kit.Verdict]
     typer.echo(f"\n{target} {'fails' if failures else 'passes'}: {', '.join(counts)}")

@@ -66,41 +66,41 @@ def vectors(target, dtype, width):
     expect("the cells", cells, sample(63 * width, dtype, 1) + 3 * x[:-width].astype(np.float64))
 
 
-def contention(target, space, ops):
+def contention(target, dtype, space, ops):
     """Eight threads hammer one cell, and note what a lost update would contradict."""
     blocks, threads = (2, 4) if space == "global" else (1, 8)
+    top = 1 << 24 if dtype == "float32" else 1 << 30  # Every number stays below it, and is exact.
 
     def step(op, cell, number, bit):
-        """What the thread adds to its note. `number` differs between threads, and grows."""
+        """What the thread adds to its note. `number` differs between threads, and grows by 8."""
         if op == "add":
-            T.atomic_add(cell, number)
-            return number
+            T.atomic_add(cell, number % 3)
+            return number % 3
         if op == "exchange":
-            return number - T.atomic_exchange(cell, number)
+            return number - T.int32(T.atomic_exchange(cell, number))
         if op == "cas":
             seen = T.atomic_load(cell, memory_order="relaxed")
-            return T.uint32(T.atomic_cas(cell, seen, seen + 1) == seen)
+            return T.int32(T.atomic_cas(cell, seen, seen + 1) == seen)
         if op == "max":
-            return T.uint32(T.atomic_max(cell, number + 8, return_prev=True) < T.if_then_else(number < 8, 0, number))
+            return T.int32((T.int32(T.atomic_max(cell, number + 8, return_prev=True)) < number) & (number >= 8))
         if op == "min":
-            return T.uint32(
-                T.atomic_min(cell, ~(number + 8), return_prev=True) > ~T.if_then_else(number < 8, 0, number)
-            )
+            old = T.int32(T.atomic_min(cell, top - number - 8, return_prev=True))
+            return T.int32((old > top - number) & (number >= 8))
         set_bit = T.atomic_xor if op == "xor" else T.atomic_or
         was_set = set_bit(cell, bit, return_prev=True) & bit != 0
-        return T.uint32(was_set) + T.uint32(T.atomic_and(cell, ~bit, return_prev=True) & bit == 0)
+        return T.int32(was_set) + T.int32(T.atomic_and(cell, ~bit, return_prev=True) & bit == 0)
 
     @T.prim_func
-    def main(Cell: T.Tensor((1,), "uint32"), Notes: T.Tensor((8,), "uint32"), which: T.int32, rounds: T.int32):
+    def main(Cell: T.Tensor((1,), dtype), Notes: T.Tensor((8,), "int32"), which: T.int32, rounds: T.int32):
         with T.Kernel(blocks, threads=threads) as block:
-            own, note = block * threads + T.get_thread_binding(), T.alloc_var("uint32", 0)
-            cell = Cell if space == "global" else T.alloc_shared((1,), "uint32")
+            own, note = block * threads + T.get_thread_binding(), T.alloc_var("int32", 0)
+            cell = Cell if space == "global" else T.alloc_shared((1,), dtype)
             if space == "shared":
                 T.copy(Cell, cell)
             T.sync_threads()
             for position, op in enumerate(ops):
                 for turn in T.serial(T.if_then_else(which == position, rounds, 0)):
-                    note += step(op, cell[0], T.uint32(turn * 8 + own), T.uint32(1) << T.uint32(own))
+                    note += step(op, cell[0], T.int32(turn * 8 + own), T.cast(1 << own, dtype))
             Notes[own] = note
             T.sync_threads()
             if space == "shared":
@@ -109,27 +109,33 @@ def contention(target, space, ops):
     # A barrier in the loop would keep the threads from meeting anywhere else.
     kernel = tilebridge.compile(main, target=target, pass_configs={"tl.disable_thread_storage_sync": True})
     for position, op in enumerate(ops):
-        for rounds in ever_longer(0.1):
-            cell, notes = np.array([2**32 - 1 if op == "min" else 0], np.uint32), np.zeros(8, np.uint32)
+        for rounds in ever_longer(top // 16):
+            cell, notes = np.array([top if op == "min" else 0], dtype), np.zeros(8, np.int32)
             launch(kernel, target, cell, notes, position, rounds)
             if op in ("add", "exchange", "cas"):
-                expect(f"after {rounds} rounds of {op}, the cell", cell[0], notes.sum(dtype=np.uint32))
+                expect(f"after {rounds} rounds of {op}, the cell", cell[0], notes.sum(dtype=np.int32))
             else:
                 expect(f"after {rounds} rounds of {op}, the count of lost updates", notes.sum(), 0)
 
 
-def contended_sum(target, dtype):
-    """Each thread adds 1 and takes it off again, so every sum is exact. Neighbouring cells may share a word."""
+def contended_sum(target, dtype, space):
+    """Each thread adds 1 and takes it off again, so every sum is exact. Neighbouring cells share a word."""
 
     @T.prim_func
     def main(Cells: T.Tensor((2,), dtype), Steps: T.Tensor((2,), dtype), rounds: T.int32):
-        with T.Kernel(2, threads=4):
+        with T.Kernel(2 if space == "global" else 1, threads=4 if space == "global" else 8):
+            cells = Cells if space == "global" else T.alloc_shared((2,), dtype)
+            if space == "shared":
+                T.copy(Cells, cells)
+            T.sync_threads()
             for step in T.serial(2 * rounds + 1):
-                T.atomic_add(Cells[T.get_thread_binding() % 2], Steps[step % 2], memory_order="acq_rel")
+                T.atomic_add(cells[T.get_thread_binding() % 2], Steps[step % 2], memory_order="acq_rel")
+            T.sync_threads()
+            if space == "shared":
+                T.copy(cells, Cells)
 
-    # A barrier in the loop would keep the threads from meeting anywhere else.
     kernel = tilebridge.compile(main, target=target, pass_configs={"tl.disable_thread_storage_sync": True})
-    for rounds in ever_longer(0.1):
+    for rounds in ever_longer(1 << 24):
         cells = sample(2, dtype, reach=0)
         launch(kernel, target, cells, np.array([1, -1]).astype(cells.dtype), rounds)
         expect(f"after {rounds} rounds, the cells", cells, 4)

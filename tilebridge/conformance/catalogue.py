@@ -58,15 +58,18 @@ def _gemm_fallback(machine: Machine, kernel: Any) -> str:
     return "multiply-add loops" if all(isinstance(plan, str) for plan in plans) else ""
 
 
-def _copy_fallback(machine: Machine, kernel: Any) -> str:
-    kinds: set[type] = set()
+def _copy_fallback(machine: Machine, kernel: Any, spaces: tuple[Space, ...] = tuple(Space)) -> str:
+    """Only a copy out of one of `spaces` counts."""
+    found: list[object] = []
 
     def observe(name: str, result: Kernel, seconds: float) -> None:
-        kinds.update(map(type, walk.statements(result.body)))
+        for stmt in walk.statements(result.body):
+            if isinstance(stmt, Background) or (isinstance(stmt, BulkCopy) and stmt.source.buffer.space in spaces):
+                found.append(stmt)
 
     if machine.copy_engines:
         lower(kernel.program, machine, kernel.options, observe=observe)
-    return "" if BulkCopy in kinds or Background in kinds else "vector loops"
+    return "" if found else "vector loops"
 
 
 def _tiles() -> Iterator[Feature]:
@@ -100,7 +103,14 @@ def _bulk_copies() -> Iterator[Feature]:
     ):
         arguments = {"dtype": dtype, "rows": rows, "columns": columns, "tile": tile, "staged": True}
         yield Feature(f"bulk copy of {name}", "tiles.copy", arguments, True, _copy_fallback)
-    yield Feature("bulk copy in a pipeline", "tiles.pipeline", {"rows": 83, "columns": 60}, True, _copy_fallback)
+    loads = functools.partial(_copy_fallback, spaces=(Space.GLOBAL,))
+    yield Feature("bulk copy in a pipeline", "tiles.pipeline", {"rows": 83, "columns": 60}, True, loads)
+
+
+def _own_ops(dtype: str, space: str, machine: Machine) -> tuple[str, ...]:
+    """Those that the backend has a rule for. A sum stands for the others, which are all one loop of the core's."""
+    ops = ("exchange", "cas", "max", "min", *(("or", "xor") if DTYPES[dtype].is_integer else ()))
+    return ("add", *(op for op in ops if find_rule(machine, AtomicOp(op), DTYPES[dtype], Space(space))))
 
 
 def _atomics() -> Iterator[Feature]:
@@ -124,20 +134,18 @@ def _atomics() -> Iterator[Feature]:
             yield Feature(
                 f"atomics {space} {dtype}", "atomics.operations", arguments, DTYPES[dtype].bits == 32, fallback, "ops"
             )
-            if dtype == "uint32":
-                arguments = {"space": space, "ops": ("add", "exchange", "cas", "max", "min", "or", "xor")}
-                yield Feature(
-                    f"atomics {space} under contention", "atomics.contention", arguments, True, fallback, "ops"
-                )
+            name, required = f"atomics {space} {dtype} under contention", DTYPES[dtype].bits == 32
+            if DTYPES[dtype].bits >= 32:
+                arguments = {"dtype": dtype, "space": space, "ops": functools.partial(_own_ops, dtype, space)}
+                yield Feature(name, "atomics.contention", arguments, required, fallback, "ops")
+            else:
+                fallback = functools.partial(_atomic_fallback, ("add",), dtype, space, 1)
+                yield Feature(name, "atomics.contended_sum", {"dtype": dtype, "space": space}, required, fallback)
     for order in (Order.ACQUIRE, Order.RELEASE, Order.SEQ_CST):
         ops = ("add", "exchange", "cas")
         arguments = {"dtype": "uint32", "space": "global", "ops": ops, "order": order.value}
         fallback = functools.partial(_atomic_fallback, ops, "uint32", "global", 1)
         yield Feature(f"atomics with order {order.value}", "atomics.operations", arguments, True, fallback, "ops")
-    for dtype in ("int32", "float32", "int64", "float64", "float16", "bfloat16"):
-        fallback = functools.partial(_atomic_fallback, ("add",), dtype, "global", 1)
-        name = f"atomics contended sum {dtype}"
-        yield Feature(name, "atomics.contended_sum", {"dtype": dtype}, DTYPES[dtype].bits == 32, fallback)
     for dtype, width in (("float16", 2), ("float32", 4)):
         fallback = functools.partial(_atomic_fallback, ("add",), dtype, "global", width)
         arguments = {"dtype": dtype, "width": width}
@@ -153,6 +161,7 @@ def _threads() -> Iterator[Feature]:
     arguments: dict[str, Any]
     yield Feature("barrier", "threads.barriers", {"live": 128}, required=True)
     yield Feature("barrier after threads have ended", "threads.barriers", {"live": 64})
+    yield Feature("barrier of a wave", "threads.wave_barriers")
     modes = ("index", "xor", "up", "down")
     fallback = functools.partial(_shuffle_fallback, modes)
     for dtype in ("int32", "float16", "int64"):

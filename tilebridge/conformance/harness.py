@@ -12,6 +12,8 @@ import tilebridge
 from tilebridge.core.ir.dtypes import DTYPES
 from tilebridge.core.ir.ops import Array
 
+_CONTENDED_SECONDS = 0.05
+
 
 def sample(shape: int | tuple[int, ...], dtype: str, seed: int = 0, reach: int = 8) -> Array:
     """Small whole numbers, whose sums are exact in any order."""
@@ -28,13 +30,13 @@ def launch(kernel: Callable[..., Any], target: str, *arguments: Array | float) -
             array[...] = copy.numpy()
 
 
-def ever_longer(seconds: float) -> Iterator[int]:
-    """Growing counts of rounds, until the loop's body takes this long: threads then meet even on one busy core."""
-    yield 1  # This one compiles and loads.
-    for power in range(1, 13):
+def ever_longer(most: int) -> Iterator[int]:
+    """Growing counts of rounds, until the loop's body takes so long that threads meet even on one busy core."""
+    yield (rounds := 1)  # This one compiles and loads.
+    while (rounds := rounds * 4) <= most:
         start = time.perf_counter()
-        yield 4**power
-        if time.perf_counter() - start > seconds:
+        yield rounds
+        if time.perf_counter() - start > _CONTENDED_SECONDS:
             return
 
 

@@ -32,6 +32,26 @@ def barriers(target, live):
     expect("X", x, expected)
 
 
+def wave_barriers(target):
+    """Groups of eight lanes pass values round, with no barrier of the block."""
+
+    @T.prim_func
+    def main(X: T.Tensor((64,), "int32")):
+        with T.Kernel(1, threads=64):
+            t = T.get_thread_binding()
+            cells, value = T.alloc_shared((64,), "int32"), T.alloc_var("int32", X[t])
+            for _ in T.serial(5):
+                cells[t] = value
+                T.sync_warp()
+                value = cells[t // 8 * 8 + (t + 1) % 8]
+                T.sync_warp()
+            X[t] = value
+
+    x = np.arange(64, dtype=np.int32)
+    launch(tilebridge.compile(main, target=target, pass_configs={"tl.disable_thread_storage_sync": True}), target, x)
+    expect("X", x, np.roll(np.arange(64).reshape(8, 8), -5, axis=1).ravel())
+
+
 def shuffles(target, dtype, modes, widths, threads=64):
     """Only the first `threads` of the block's 64 take part."""
     forms = [(mode, width) for mode in modes for width in widths]

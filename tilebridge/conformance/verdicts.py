@@ -7,6 +7,7 @@ import importlib
 import importlib.util
 import inspect
 import re
+import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -93,12 +94,12 @@ def _failure(
             if not _is_refusal(own):
                 break
     error, chosen = min([*found, (error, arguments)], key=lambda pair: _is_refusal(pair[0]))
-    detail = (
-        str(error) if isinstance(error, AssertionError) or _is_refusal(error) else f"{type(error).__name__}: {error}"
-    )
-    return Outcome(
-        feature, Verdict.REFUSED if _is_refusal(error) else Verdict.WRONG, detail, _script(case, target, chosen)
-    )
+    detail = str(error)
+    if not isinstance(error, AssertionError) and not _is_refusal(error):
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        detail = f"{type(error).__name__}: {error}\n  raised at {frame.filename}:{frame.lineno}, in {frame.name}"
+    verdict = Verdict.REFUSED if _is_refusal(error) else Verdict.WRONG
+    return Outcome(feature, verdict, detail, _script(case, target, chosen))
 
 
 def _script(case: Callable[..., Any], target: str, arguments: Mapping[str, Any]) -> str:

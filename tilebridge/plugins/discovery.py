@@ -20,20 +20,25 @@ from tilebridge.core.errors import TargetError, TileError
 from tilebridge.core.target import Machine, Target
 from tilebridge.plugins import hooks
 from tilebridge.plugins.devices import Device, Interpreter
-from tilebridge.plugins.vetting import check_interface, check_order, checked, source_fingerprint
+from tilebridge.plugins.vetting import (
+    PluginWarning,
+    check_interface,
+    check_order,
+    check_target,
+    checked,
+    source_fingerprint,
+)
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
     from tilebridge.core.passes.interface import Pass
 
+__all__ = ["PluginWarning", "Registry", "registry"]
+
 GROUP = "tilebridge"
 BLOCKING_VARIABLE = "TILEBRIDGE_BLOCK_PLUGINS"
 _BACKEND, _FRONTEND = "backend.", "frontend."
-
-
-class PluginWarning(UserWarning):
-    """A plugin is broken, and has been left out."""
 
 
 def _is_ours(point: EntryPoint) -> bool:
@@ -62,6 +67,7 @@ class Registry:
         self._versions: dict[str, str] = {}
         """Of each plugin that is not our own."""
         self._by_hand: set[str] = set()
+        self._packages: dict[str, str] = {}
         self._machines: dict[Target, Machine] = {}
         self._targets: dict[str, tuple[Target, str]] = {}
         self._backends: dict[str, set[str]] = {}
@@ -95,7 +101,7 @@ class Registry:
         """
         name = name or getattr(plugin, "__name__", type(plugin).__name__)
         assert name
-        if name in self.blocked:
+        if self._is_blocked(name):
             return name
         with self._lock:
             if name in self._by_hand:
@@ -114,7 +120,11 @@ class Registry:
     def block(self, name: str) -> None:
         """Leaves out the plugin of this name from now on. It is not imported, unless that has happened already."""
         self.blocked.add(name)
-        self.unregister(name)
+        for each in (name, _BACKEND + name, _FRONTEND + name):
+            self.unregister(each)
+
+    def _is_blocked(self, name: str) -> bool:
+        return not self.blocked.isdisjoint((name, name.removeprefix(_BACKEND).removeprefix(_FRONTEND)))
 
     def _changed(self) -> None:
         for listener in self.listeners:
@@ -137,6 +147,8 @@ class Registry:
             self._manager.register(plugin, name)
             self._manager.check_pending()
             targets: list[Target] = list(getattr(plugin, "tilebridge_targets", tuple)())
+            if name.startswith(_BACKEND) and not targets and not hasattr(plugin, "tilebridge_interpreter"):
+                raise ValueError("it has no targets")
             for target in targets:
                 self._check_claim(target, name)
         except Exception:
@@ -152,6 +164,7 @@ class Registry:
 
     def _check_claim(self, target: Target, name: str) -> None:
         """Whoever's entry point has the backend's name owns its targets, whichever plugin is imported first."""
+        check_target(target)
         owner = _BACKEND + target.backend
         if owner != name:
             self._load(owner.__eq__)
@@ -167,7 +180,7 @@ class Registry:
                 from importlib.metadata import entry_points
 
                 self._waiting = sorted(entry_points(group=GROUP), key=lambda point: (not _is_ours(point), point.name))
-            return [point for point in self._waiting if point.name not in self.blocked]
+            return [point for point in self._waiting if not self._is_blocked(point.name)]
 
     def _load(self, wanted: Callable[[str], bool]) -> None:
         with self._lock:
@@ -175,6 +188,11 @@ class Registry:
                 if not wanted(point.name) or not any(point is other for other in self._waiting or ()):
                     continue
                 self._waiting = [other for other in self._unloaded() if other is not point]
+                package = point.dist.name if point.dist else point.module
+                if self._packages.setdefault(point.name, package) != package:
+                    taken = ValueError(f"the name belongs to the package {self._packages[point.name]}")
+                    self._fail(f"{point.name} of {package}", taken)
+                    continue
                 try:
                     plugin = point.load()
                     check_interface(plugin, self._manager, required=not _is_ours(point))
@@ -272,8 +290,8 @@ class Registry:
                 raise TargetError(f"there is no {backend} device", hint=hint)
             return devices[0].target
         plugin = _BACKEND + backend
-        if plugin in self.blocked or plugin in self.failures:
-            why = "is blocked" if plugin in self.blocked else f"failed: {self.failures[plugin]}"
+        if self._is_blocked(plugin) or plugin in self.failures:
+            why = "is blocked" if self._is_blocked(plugin) else f"failed: {self.failures[plugin]}"
             raise TargetError(f"the target {name!r} needs the plugin {plugin!r}, which {why}")
         known = [target.name for target in self.targets()]
         guess = "".join(f"Did you mean {match}? " for match in difflib.get_close_matches(name, known, 1))

@@ -28,13 +28,14 @@ from tilebridge.plugins.devices import (
     Timer,
 )
 from tilebridge.plugins.hooks import hookimpl
-from tilebridge.plugins.simulation import Model, Threads
+from tilebridge.plugins.simulation import AssertionFailed, Model, Threads
 
 __all__ = [
     "HOST",
     "LARGEST_SIZE",
     "POINTER",
     "Allocation",
+    "AssertionFailed",
     "Atom",
     "AtomPlan",
     "AtomicRule",

@@ -92,7 +92,8 @@ class Printer(cfamily.Printer):
         return False
 
     def fail(self, stmt: ir.Assert) -> None:
-        raise sdk.UnsupportedError("an OpenCL kernel cannot stop at an assertion", stmt.span)
+        hint = f"Remove the check, or block the plugin that adds it: {stmt.message}"
+        raise sdk.UnsupportedError("an OpenCL kernel cannot stop at an assertion", stmt.span, hint)
 
     def atomic(self, stmt: ir.Atomic, results: Sequence[str]) -> None:
         cell = self.pointer_to(stmt.buffer, stmt.indices[0], f"volatile {ATOMIC_TYPES[stmt.buffer.dtype]}")

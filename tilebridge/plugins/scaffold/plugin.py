@@ -84,7 +84,10 @@ def _prepare(
         pointers = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
         memory = np.empty(entry.shared_bytes + _SHARED_ALIGNMENT, np.uint8)
         shared = ctypes.c_void_p(memory.ctypes.data + -memory.ctypes.data % _SHARED_ALIGNMENT)
-        if error := library.run(library[entry.symbol], pointers, *map(ctypes.c_long, grid), entry.threads, shared):
+        sizes, failure = [*map(ctypes.c_long, grid), entry.threads], ctypes.c_char_p()
+        if error := library.run(library[entry.symbol], pointers, *sizes, shared, ctypes.byref(failure)):
             raise sdk.TargetError(f"{entry.threads} threads could not start: {os.strerror(error)}")
+        if failure.value:
+            raise sdk.AssertionFailed(failure.value.decode())
 
     return launch

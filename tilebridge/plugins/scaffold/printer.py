@@ -25,6 +25,7 @@ typedef struct {
   void** arguments;
   struct { unsigned value; int waiting; long phase; } lanes[1024];
   pthread_cond_t met[32];
+  const char* failure;
 } Launch;
 
 static __thread Launch* launch;
@@ -56,7 +57,7 @@ static void wave_barrier(unsigned mask) {
     first->phase++;
     pthread_cond_broadcast(&launch->met[thread_index / 32]);
   }
-  while (first->phase == phase) pthread_cond_wait(&launch->met[thread_index / 32], &launch->lock);
+  while (first->phase == phase && !launch->failure) pthread_cond_wait(&launch->met[thread_index / 32], &launch->lock);
   pthread_mutex_unlock(&launch->lock);
 }
 
@@ -67,6 +68,14 @@ static unsigned read_lane(unsigned value, int lane, unsigned mask) {
   value = launch->lanes[thread_index / 32 * 32 + lane].value;
   wave_barrier(mask);
   return value;
+}
+
+/* Keeps the first message for the launcher. The thread returns next, so none may wait for it in a wave. */
+static void fail(const char* message) {
+  pthread_mutex_lock(&launch->lock);
+  if (!launch->failure) launch->failure = message;
+  for (int wave = 0; wave < 32; ++wave) pthread_cond_broadcast(&launch->met[wave]);
+  pthread_mutex_unlock(&launch->lock);
 }
 
 /* A thread that has ended counts as arrived at every barrier. The last one starts the next block. */
@@ -102,7 +111,8 @@ static void* work(void* own) {
 }
 
 /* Gives 0, or the error that kept a thread from starting. */
-int run(void (*kernel)(void**), void** arguments, long x, long y, long z, int threads, void* shared) {
+int run(void (*kernel)(void**), void** arguments, long x, long y, long z, int threads, void* shared,
+        const char** failure) {
   Launch all = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, PTHREAD_COND_INITIALIZER,
                 threads, threads, 0, 0, 0, {x, y, z}, shared, kernel, arguments};
   Thread each[threads];
@@ -118,6 +128,7 @@ int run(void (*kernel)(void**), void** arguments, long x, long y, long z, int th
   pthread_mutex_unlock(&all.lock);
   while (started) pthread_join(each[--started].handle, NULL);
   fflush(stdout);
+  *failure = all.failure;
   return error;
 }
 
@@ -154,6 +165,11 @@ class Printer(cfamily.Printer):
 
     def lane_mask(self, mask: ir.Expr | None) -> cfamily.Term:
         return self.term(ir.const(-1, dtypes.uint32) if mask is None else ir.cast(mask, dtypes.uint32))
+
+    def fail(self, stmt: ir.Assert) -> None:
+        message = f"an assertion fails at {stmt.span or self.kernel.name}: {stmt.message}"
+        self.line(f"fail({cfamily.string_literal(message)});")
+        self.line("return;")
 
     def atomic(self, stmt: ir.Atomic, results: Sequence[str]) -> None:
         """With no rules in `tilebridge_atomics`, the only atomic that gets here is a compare-and-swap of a uint32."""
