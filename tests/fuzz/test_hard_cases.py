@@ -9,6 +9,7 @@ import tilebridge
 from tests.core import scaling
 from tests.fuzz import harness, reference
 from tilebridge.core.ir import Barrier, walk
+from tilebridge.core.options import Options
 
 CASES = {
     "48 of 64 threads mirror shared cells": """threads=64
@@ -159,6 +160,24 @@ CASES = {
         T.cumsum(F)
         T.copy(F, Y[b * 64, 64])
     """,
+    "a loop beside a product tests values that it binds itself": """
+        A = T.alloc_shared((64, 64), "float16")
+        C = T.alloc_fragment((64, 64), "float32")
+        T.copy(H[0, 0], A)
+        T.gemm(A, A, C, clear_accum=True)
+        for i, j in T.Parallel(64, 64):
+            first = X[0, 1]
+            for k in T.serial(3):
+                C[i, j] += T.if_then_else(first > 0 or k == 1, 5, 0)
+        T.copy(C, Y[0, 0])
+    """,
+    "a product's operands are partly constant zeros": """threads=64
+        A = T.alloc_shared((32, 16), "float8_e4m3fn")
+        C = T.alloc_fragment((32, 32), "float32")
+        T.copy(X[0, 0], A)
+        T.gemm(A, A, C, transpose_B=True, clear_accum=True)
+        T.copy(C, Y[0, 0])
+    """,
     "vectorized loops": """
         L = T.alloc_local((4,), "float32")
         total = T.alloc_var("float32", 0)
@@ -280,3 +299,27 @@ def test_the_points_of_one_thread_take_turns_in_its_own_slot(target, run):
     run(tilebridge.compile(harness.traced(source(body))), x, h, y)
     assert (y[:8] == 2 * x[:8]).all()
     assert y[8, :128].sum() == x[:8].sum()
+
+
+def test_an_operand_in_registers_outlasts_each_iteration(target, run):
+    body = """threads=256
+        Q = T.alloc_fragment((64, 16), "float16")
+        K = T.alloc_shared((64, 16), "float16")
+        V = T.alloc_shared((64, 64), "float16")
+        S = T.alloc_fragment((64, 64), "float32")
+        P = T.alloc_fragment((64, 64), "float16")
+        R = T.alloc_fragment((64,), "float32")
+        C = T.alloc_fragment((64, 64), "float32")
+        T.copy(H[0, 0], Q)
+        T.clear(C)
+        for k in T.Pipelined(4):
+            T.copy(H[k * 64, 16], K)
+            T.gemm(Q, K, S, transpose_B=True, clear_accum=True)
+            T.reduce_max(S, R)
+            for i, j in T.Parallel(64, 64):
+                P[i, j] = S[i, j] - R[i]
+            T.copy(H[k * 64, 64], V)
+            T.gemm(P, V, C)
+        T.copy(C, Y[0, 0])
+    """
+    harness.check(source(body), target, run, options=Options(bulk_copies=False))

@@ -207,12 +207,23 @@ class _Inference:
     def rewrite(self, body: Body) -> Body:
         code: list[Stmt] = []
         for per_thread, group in itertools.groupby(body, self._is_per_thread):
-            run = tuple(group)
             if per_thread:
-                code += self._staged(run, set(self._thread_strays(walk.statements(run))))
+                for run in self._runs(tuple(group)):
+                    code += self._staged(run, set(self._thread_strays(walk.statements(run))))
             else:
-                code += (result for stmt in run for result in self._rewrite(stmt))
+                code += (result for stmt in group for result in self._rewrite(stmt))
         return tuple(code)
+
+    def _runs(self, body: Body) -> Iterator[Body]:
+        """Cuts per-thread code wherever no shared copy is needed on both sides, so that few are alive at once."""
+        strays = [set(self._thread_strays(walk.statements([stmt]))) for stmt in body]
+        last = {fragment: place for place, found in enumerate(strays) for fragment in found}
+        start = end = 0
+        for place, stmt in enumerate(body):
+            end = max(end, len(body) - 1 if exits((stmt,)) else place, *(last[each] for each in strays[place]))
+            if place == end:
+                yield body[start : place + 1]
+                start = place + 1
 
     def _rewrite(self, stmt: Stmt) -> Body:
         if isinstance(stmt, Parallel):

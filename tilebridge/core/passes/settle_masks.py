@@ -74,9 +74,11 @@ def _split(loop: Parallel, context: Context) -> Body | None:
         return None
     usual: Expr = TRUE
     answers = {}
+    inner = {var for stmt in walk.statements(loop.body) for var in walk.bound(stmt)}
     for test, answer in _usual_answers(loop).items():
         whole = throughout(test if answer else _negated(test), loop.vars)
-        if whole is not None and whole is not FALSE and not whole.reads_memory and not varies(whole, context.varying):
+        is_known = whole is not None and not whole.reads_memory and inner.isdisjoint(whole.free)
+        if whole is not None and is_known and whole is not FALSE and not varies(whole, context.varying):
             usual, answers[test] = usual & whole, TRUE if answer else FALSE
     if not answers:
         return None
