@@ -35,7 +35,6 @@ from tilebridge.core.passes.context import Context, Thrift
 from tilebridge.core.passes.divergence import check_convergence
 from tilebridge.core.passes.expand_folds import expand_folds
 from tilebridge.core.passes.form_rings import form_rings
-from tilebridge.core.passes.hold_operands import hold_operands
 from tilebridge.core.passes.infer_layouts import infer_layouts
 from tilebridge.core.passes.interface import Pass, Phase
 from tilebridge.core.passes.lower_rings import lower_rings
@@ -62,7 +61,6 @@ _BUILT_IN = {
         form_rings,
         order_blocks,
         choose_copies,
-        hold_operands,
         infer_layouts,
         overlap_gemms,
         order_gemms,

@@ -32,11 +32,6 @@ def footprint(buffer: Buffer, context: Context) -> int:
     return context.shared_layout(buffer).size(buffer).high * buffer.dtype.bytes
 
 
-def shared_needed(body: Body, context: Context) -> int:
-    """An estimate, in bytes."""
-    return peak(lifetimes(body, Space.SHARED, context), lambda buffer: footprint(buffer, context))
-
-
 def words(fragment: Buffer, context: Context) -> int:
     """The registers that it takes in each thread."""
     layout = context.layouts.get(fragment)

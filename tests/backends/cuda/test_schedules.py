@@ -121,3 +121,38 @@ def test_an_inner_loop_may_use_more_slots_than_its_ring_has(run, threads, inner_
     expected = (q @ kv[0] @ kv[1] + extras if inner_is_last else (q @ kv[0] + extras) @ kv[1]).sum(0)
     result = run(tilebridge.compile(main, out_idx=-1), *(each.astype(np.float16) for each in (q, kv, x)))
     np.testing.assert_array_equal(result, expected)
+
+
+def test_operands_in_registers_outlast_the_iterations_of_a_loop(run):
+    steps, tile = 4, (64, 64)
+
+    @T.prim_func
+    def main(
+        A: T.Tensor((2, *tile), "float16"), B: T.Tensor((steps, *tile), "float16"), Out: T.Tensor((2, *tile), "float32")
+    ):
+        with T.Kernel(1, threads=128):
+            b = T.alloc_shared(tile, "float16")
+            a, other, p, q = (T.alloc_fragment(tile, "float16") for _ in range(4))
+            x, y, first, second = (T.alloc_fragment(tile, "float32") for _ in range(4))
+            staged = T.alloc_shared((2, *tile), "float16")
+            T.copy(A, staged)
+            T.copy(staged[0, :, :], a)
+            T.copy(staged[1, :, :], other)
+            T.clear(first)
+            T.clear(second)
+            for step in T.Pipelined(steps, num_stages=2):
+                T.copy(B[step, :, :], b)
+                T.gemm(a, b, x, clear_accum=True)
+                T.gemm(other, b, y, clear_accum=True)
+                for i, j in T.Parallel(*tile):
+                    p[i, j] = x[i, j] + y[i, j]
+                    q[i, j] = x[i, j] - y[i, j]
+                T.gemm(p, b, first)
+                T.gemm(q, b, second)
+            T.copy(first, Out[0, :, :])
+            T.copy(second, Out[1, :, :])
+
+    random = np.random.default_rng(0)
+    a, b = random.integers(-1, 2, (2, *tile)), random.integers(-1, 2, (steps, *tile))
+    result = run(tilebridge.compile(main, out_idx=-1), a.astype(np.float16), b.astype(np.float16))
+    np.testing.assert_array_equal(result, [((a[0] + sign * a[1]) @ b @ b).sum(0) for sign in (1, -1)])

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilebridge.backends.cuda import atomics, issues, pairs, shuffles
+from tilebridge.backends.cuda import atomics, issues, pairs, renewal, shuffles
 from tilebridge.backends.cuda.dialect import CudaDialect
+from tilebridge.backends.cuda.instructions import Wgmma
 from tilebridge.backends.cuda.ptx import inline
 from tilebridge.core import ir
 from tilebridge.core.cfamily import Printer, Term, binary, call, string_literal, symbol, verbatim
@@ -19,6 +20,14 @@ _VECTORS = {1: "u8", 2: "u16", 4: "u32", 8: "uint2", 16: "uint4"}
 
 
 class CudaPrinter(Printer):
+    marks_lines = False
+    """Whether profilers are to show the user's source lines."""
+
+    def _statement(self, stmt: ir.Stmt) -> None:
+        if self.marks_lines and stmt.span:
+            self.line(f"#line {stmt.span.line} {string_literal(stmt.span.file)}")
+        super()._statement(stmt)
+
     def heading(self, symbol: str, parameters: Sequence[str]) -> str:
         bounds = ", ".join(str(bound) for bound in (self.kernel.threads, self.kernel.resident_blocks) if bound)
         return f'extern "C" __global__ void __launch_bounds__({bounds})\n{symbol}({", ".join(parameters)})'
@@ -71,10 +80,16 @@ class CudaPrinter(Printer):
     def issue(self, stmt: ir.Issue) -> None:
         if isinstance(stmt.instruction, pairs.NarrowPair):
             pairs.narrow_pair(self, stmt)
+        elif isinstance(stmt.instruction, renewal.Renew):
+            renewal.renew(self, stmt)
         else:
             self.run(issues.issue(self, stmt))
 
     def fail(self, stmt: ir.Assert) -> None:
+        if any(isinstance(each, ir.Issue) and isinstance(each.instruction, Wgmma) for each in self._statements):
+            # A call, even one that never runs, makes ptxas serialise every wgmma. The simulator gives the message.
+            self.run(inline(self.dialect, "trap;"))
+            return
         file, line = (stmt.span.file, stmt.span.line) if stmt.span else ("", 0)
         message, place, kernel = map(string_literal, (stmt.message, file, self.kernel.name))
         self.run(verbatim(f"__assertfail({message}, {place}, {line}, {kernel}, 1)"))
@@ -83,8 +98,10 @@ class CudaPrinter(Printer):
 def emit(target: Target, lowered: ir.Lowered, options: Options) -> str:
     """One source file, with a function named by `symbol` for each kernel."""
     dialect = CudaDialect(target, options)
-    kernels = [pairs.in_pairs(kernel, target) for kernel in lowered.kernels]
-    return dialect.source(
-        CudaPrinter(dialect, kernel, target.lanes, lowered.guards.overlapping).function(symbol(position, kernel))
-        for position, kernel in enumerate(kernels)
-    )
+    functions = []
+    for position, kernel in enumerate(lowered.kernels):
+        adapted = renewal.with_renewals(pairs.in_pairs(kernel, target))
+        printer = CudaPrinter(dialect, adapted, target.lanes, lowered.guards.overlapping)
+        printer.marks_lines = "-lineinfo" in options.compile_flags
+        functions.append(printer.function(symbol(position, kernel)))
+    return dialect.source(functions)

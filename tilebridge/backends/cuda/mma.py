@@ -25,7 +25,8 @@ class MmaUnit(MatrixUnit):
             return f"no tensor cores for {a} times {b} into {gemm.c.buffer.dtype}"
         if threads % self.target.lanes:
             return f"no tensor cores: {threads} threads are not whole warps"
-        if kind == "fp8" and "fp8" not in features:
+        # Hopper only emulates the 8-bit form, and ptxas 13.0 then misreads operands that it knows to be zero.
+        if kind == "fp8" and ("fp8" not in features or "wgmma" in features or gemm.sizes[2] % 32):
             a = b = float16  # Every 8-bit float converts exactly.
         # PTX ISA, "mma": before sm_80 the only shape of this family is m16n8k8, for float16.
         halves = 2 if "mma_bf16" in features else 1
