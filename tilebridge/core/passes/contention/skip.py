@@ -45,7 +45,7 @@ from tilebridge.core.passes.contention.destinations import Site, destinations, d
 from tilebridge.core.passes.context import Context
 
 _UPDATES_PER_CELL = 4
-"""Below this, most updates win, and a single instruction is better sent without looking."""
+"""Below this, most updates win, and an integer's is sent without looking. Floats come in rows, which read cheaply."""
 _MOST_IN_FLIGHT = 32
 
 
@@ -58,7 +58,7 @@ def skip_losers(kernel: Kernel, context: Context) -> Kernel:
         if find_rule(context.machine, AtomicOp.LOAD, dtype, Space.GLOBAL) is None:
             continue
         rule = find_rule(context.machine, atomic.op, dtype, Space.GLOBAL, atomic.width)
-        if rule is None or rule.lower is not None or _may_repeat(site, kernel):
+        if rule is None or rule.lower is not None or dtype.is_float or _may_repeat(site, kernel):
             context.note(atomic.span, f"{atomic.buffer.name} is read first, and an update that cannot win is skipped")
             nest = _nest(site)
             by_integers = rule is not None and rule.lower is extremum_by_integers

@@ -79,7 +79,7 @@ class Table:
             mark = (const(1, _MARK),)
             parts.append(dataclasses.replace(local, op=AtomicOp.OR, buffer=self._marks, values=mark, results=()))
         if self.is_partial:
-            indices, far = (*atomic.indices[:-1], atomic.indices[-1] + lane), atomic.mask & (number >= self.totals.size)
+            indices, far = (*atomic.indices[:-1], atomic.indices[-1] + lane), atomic.mask & ~near
             parts.append(dataclasses.replace(atomic, indices=indices, values=(value,), results=olds, mask=far))
         return tuple(dataclasses.replace(part, span=atomic.span) for part in parts)
 
