@@ -165,3 +165,29 @@ def test_an_atomic_tile_keeps_its_mask(launch, normal):
     a, b, c = normal(40, 96, dtype=np.float16), normal(96, 64, dtype=np.float16), np.ones((64, 64), np.float32)
     launch(split_gemm, (3,), a, b, c, 40, 96)
     check(c, 1 + np.pad(product(a, b), ((0, 24), (0, 0))))
+
+
+def test_wrapped_rows_that_no_store_uses_are_left_out_of_the_box(launch, normal, target):
+    explanation = gemm(launch, normal(1, 100, 64, dtype=np.float16), normal(64, 48, dtype=np.float16))
+    assert target not in HOPPER or explanation.count("TMA load") == 2
+
+
+@triton.jit
+def wrapped_rows_show(a, b, c, m, how: tl.constexpr):
+    rows, i = tl.program_id(0) * 64 + tl.arange(0, 64), tl.arange(0, 64)
+    left = tl.load(a + (rows % m)[:, None] * 64 + i)
+    total = tl.dot(left.T if how == "summed" else left, tl.load(b + i[:, None] * 64 + i))
+    if how == "reduced":
+        total += tl.sum(total, 0)
+    if how == "turned":
+        total = total.T
+    tl.store(c + rows[:, None] * 64 + i, total, rows[:, None] < m + 8 * (how == "stored"))
+
+
+@pytest.mark.parametrize("how", ["summed", "reduced", "turned", "stored"])
+def test_wrapped_rows_that_show_are_loaded(launch, normal, how):
+    a, b, c = normal(40, 64, dtype=np.float16), normal(64, 64, dtype=np.float16), normal(64, 64)
+    launch(wrapped_rows_show, (1,), a, b, c, 40, how)
+    left, kept = a[np.arange(64) % 40], 48 if how == "stored" else 40
+    total = product(left.T if how == "summed" else left, b)
+    check(c[:kept], {"reduced": total + total.sum(0), "turned": total.T}.get(how, total)[:kept])

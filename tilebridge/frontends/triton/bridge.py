@@ -238,7 +238,6 @@ def _wrapped(kernel: Any, target: str | None) -> Any:
     ours = copy.copy(kernel)
     ours.fn = from_triton(kernel.fn, target)
     ours.explain, ours.is_bridged = ours.fn.explain, True
-    vars(ours).pop("_tilebridge", None)
     if isinstance(kernel, triton.runtime.Autotuner):
         trials = _Trials(ours, target)
         ours.cache, ours.cache_results, ours.do_bench = {}, False, trials.measure
@@ -254,8 +253,9 @@ def from_triton(kernel: Any, target: str | None = None) -> Any:
     with `explain()` and `get_kernel_source()`. The kernel itself stays as it is, and still launches through Triton.
     """
     target = destinations.requested(target)
-    known = vars(kernel).get("_tilebridge", {}) if hasattr(kernel, "__dict__") else {}
+    owner, known = getattr(kernel, "_tilebridge", (None, {}))
+    known = known if owner is kernel else {}  # A copy of a kernel may have been changed.
     if target not in known:
         known[target] = _wrapped(kernel, target)
-        kernel._tilebridge = known
+        kernel._tilebridge = kernel, known
     return known[target]

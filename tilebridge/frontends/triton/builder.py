@@ -48,7 +48,10 @@ def handles(*names: str) -> Callable[[H], H]:
 
 
 class Builder:
-    def __init__(self, module: Operation, parameters: Parameters, backend: str, stages: int) -> None:
+    def __init__(self, module: Operation, parameters: Parameters, backend: str, stages: int, may_unwrap: bool) -> None:
+        self.may_unwrap = may_unwrap
+        self.spoilt: dict[Buffer, Sequence[Any]] = {}
+        """For `wrapped_rows`."""
         self.functions = {op.text("sym_name"): op for op in module.regions[0][0].operations}
         self.parameters = parameters
         self.backend = backend

@@ -18,6 +18,7 @@ from tilebridge.frontends.triton.parameters import Parameters
 from tilebridge.frontends.triton.pointers import descriptor
 from tilebridge.frontends.triton.tidy import tidy
 from tilebridge.frontends.triton.values import Item, Value
+from tilebridge.frontends.triton.wrapped_rows import are_unused
 
 for _module in ("debugging", "elementwise", "folds", "libdevice", "memory", "shapes"):
     importlib.import_module(f"{__package__}.{_module}")  # Each registers its handlers.
@@ -45,7 +46,8 @@ def _threads(body: Body, warps: int, target: Target) -> int:
     products = {stmt.c.buffer for stmt in everything if isinstance(stmt, Gemm)}
     if not products:
         loops = [math.prod(extent.high for extent in stmt.extents) for stmt in everything if isinstance(stmt, Parallel)]
-        return min(max(threads, max(loops, default=0) // _MOST_POINTS), target.max_threads)
+        points = max(loops, default=0)
+        return min(max(threads, min(points // _MOST_POINTS, 512), points // _MOST_POINTS // 2), target.max_threads)
     rows, size = min(c.extents[0] for c in products), sum(c.size for c in products)
     while threads < min(2 * rows, 256) and (threads < 128 or size > _MOST_ACCUMULATORS * threads):
         threads *= 2
@@ -64,11 +66,14 @@ class Imported:
         target: Target,
     ) -> None:
         self.parameters, span = parameters, parameters.span
-        builder = Builder(module, parameters, target.backend, options["num_stages"])
-        builder.span = span
-        function = next(op for op in builder.functions.values() if "public" in op.attributes["sym_visibility"])
+        function = next(op for op in module.regions[0][0].operations if "public" in op.attributes["sym_visibility"])
         block = function.regions[0][0]
-        run_block(builder, block, list(_arguments(block, parameters.values, nan_padded)))
+        for may_unwrap in (True, False):
+            builder = Builder(module, parameters, target.backend, options["num_stages"], may_unwrap)
+            builder.span = span
+            run_block(builder, block, list(_arguments(block, parameters.values, nan_padded)))
+            if not any(builder.spoilt.values()) or are_unused(tuple(builder.body), builder.spoilt):
+                break
         self.name, self.span, self.target, self.warps = function.text("sym_name"), span, target, options["num_warps"]
         self.body, self.has_dots = tuple(builder.body), builder.has_dots
         self.notes, self.names = tuple(builder.notes), builder.names

@@ -31,7 +31,7 @@ from tilebridge.core.ir import (
     select,
 )
 from tilebridge.core.ir.dtypes import boolean, int8, unsigned
-from tilebridge.frontends.triton import boxes, pointers
+from tilebridge.frontends.triton import boxes, pointers, wrapped_rows
 from tilebridge.frontends.triton.builder import Builder, handles
 from tilebridge.frontends.triton.dots import feeds_only_dots
 from tilebridge.frontends.triton.mlir import Operation
@@ -76,7 +76,9 @@ def _load(builder: Builder, op: Operation, pointer: Value, mask: Expr, other: Ex
     if op.number("isVolatile"):
         polled = _atomic(builder, AtomicOp.LOAD, pointer, None, mask, Order.RELAXED, Scope.SYSTEM, name)
         return polled.holding(select(mask, polled.expr, other))
-    box = boxes.recover(builder, pointer, mask, explain=is_operand)
+    is_plain = is_operand and (other is zero or mask is TRUE)
+    unwrapped = wrapped_rows.unwrapped_box(builder, pointer, mask) if is_plain and builder.may_unwrap else None
+    box, spoilt = unwrapped or (boxes.recover(builder, pointer, mask, explain=is_operand), [])
     if box is None:
         buffer, index = builder.parameters.flat(pointer)
         value = Value(select(mask, buffer[index], other), axes)
@@ -85,9 +87,10 @@ def _load(builder: Builder, op: Operation, pointer: Value, mask: Expr, other: Ex
         if is_operand and not value.is_uniform:
             return value.holding(builder.whole(Value(value.expr, tuple(order)), name, Space.SHARED))
         return builder.computed(value, name)
-    if is_operand and (other is zero or mask is TRUE):
+    if is_plain:
         element = builder.tile(name, dtype, box.axes, Space.SHARED)
         builder.emit(Copy(box.region, element.buffer.whole))
+        builder.spoilt[element.buffer] = spoilt
         return Value(element, axes)
     return builder.computed(Value(box.element if other is zero else select(mask, box.element, other), axes), name)
 
