@@ -149,3 +149,18 @@ def test_a_machine_with_no_rocm():
     script = "import numpy, tilebridge; tilebridge.to_device(numpy.zeros(1), 'hip')"
     errors = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
     assert "TargetError: ROCm's library libamdhip64.so was not found" in errors
+
+
+def test_offsets_beyond_two_gibibytes(stand_in):
+    @T.prim_func
+    def main(X: T.Tensor((3, 1 << 30), "int8"), Out: T.Tensor((3, 64), "int8")):
+        with T.Kernel(3, threads=64) as row:
+            for i in T.Parallel(64):
+                Out[row, i] = X[row, i]
+
+    x = np.zeros((3, 1 << 30), np.int8)  # The host maps only the pages that are touched.
+    x[2, 5] = 7
+    for ordinal in range(len(registry.devices("hip"))):
+        out = np.zeros((3, 64), np.int8)
+        tilebridge.compile(main)(Foreign(x, ordinal), Foreign(out, ordinal))
+        assert out[2, 5] == out.sum() == 7
