@@ -168,7 +168,7 @@ def test_an_atomic_tile_keeps_its_mask(launch, normal):
 
 
 def test_wrapped_rows_that_no_store_uses_are_left_out_of_the_box(launch, normal, target):
-    explanation = gemm(launch, normal(1, 100, 64, dtype=np.float16), normal(64, 48, dtype=np.float16))
+    explanation = gemm(launch, normal(1, 100, 64, dtype=np.float16), normal(64, 40, dtype=np.float16))
     assert target not in HOPPER or explanation.count("TMA load") == 2
 
 

@@ -193,3 +193,16 @@ def test_an_unsupported_version_is_named(monkeypatch):
     monkeypatch.setattr(triton, "__version__", "3.2.0")
     with pytest.raises(tilebridge.TileError, match=r"3\.2\.0 is not supported.*3\.6 to 3\.9"):
         tilebridge.from_triton(uneven, "cpu")
+
+
+@triton.jit
+def count_from_before(keys, counts):
+    tl.atomic_add(counts + tl.load(keys + 1024 * tl.program_id(0) + tl.arange(0, 1024)) - 3, 1, sem="relaxed")
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_atomics_reach_what_lies_before_their_pointer(device):
+    keys = (torch.arange(1 << 16, device=device) % 40).int()
+    counts = torch.zeros(64, dtype=torch.int32, device=device)
+    tilebridge.from_triton(count_from_before, device)[(64,)](keys, counts[10:])
+    assert counts.tolist() == torch.bincount(keys + 7, minlength=64).tolist()

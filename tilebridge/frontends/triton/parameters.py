@@ -166,6 +166,10 @@ class Parameters:
             self._views[key] = dataclasses.replace(root, dtype=dtype, shape=shape, strides=strides, base=root)
         return self._views[key]
 
+    def _starts_allocation(self, root: Buffer) -> bool:
+        lead, assumptions = self._roots[root].lead, self.assumptions
+        return not assumptions.sample[lead] if assumptions.is_general else assumptions.within(lead, 0, 0)
+
     def flat(self, pointer: Value, dtype: DType | None = None, bounded: bool = False) -> tuple[Buffer, Expr]:
         """The array that a pointer indexes, and the index. `bounded` asks for its true extent, where that is safe."""
         assert pointer.pointee
@@ -173,8 +177,7 @@ class Parameters:
         if root is None:
             self._include(self.memory)
             return self.view(self.memory, dtype, (UNBOUNDED,), (ONE,)), (index - MEMORY_START) // dtype.bytes
-        may_precede = bounded and index.low < 0 and not self.assumptions.is_general
-        if not bounded or (may_precede and not self.assumptions.within(self._roots[root].lead, 0, 0)):
+        if not bounded or (index.low < 0 and not self._starts_allocation(root)):
             return self.view(root, dtype, (UNBOUNDED,), (ONE,)), index
         extent = root.shape[0] * root.dtype.bytes // dtype.bytes
         return root if dtype is root.dtype else self.view(root, dtype, (extent,), (ONE,)), index

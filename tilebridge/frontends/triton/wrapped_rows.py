@@ -52,7 +52,7 @@ def _unclamped(builder: Builder, value: Expr) -> Expr:
 def unwrapped_box(builder: Builder, pointer: Value, mask: Expr) -> tuple[boxes.Box, list[Spoilt]] | None:
     plain, bounds = {}, {}
     for node in walk.nodes([pointer.expr]):
-        if is_op(node, Op.FLOORMOD) and builder.assumptions.is_known_at_launch(node.args[1]):
+        if is_op(node, Op.FLOORMOD) and node.args[1].free and builder.assumptions.is_known_at_launch(node.args[1]):
             axes = [axis for axis in pointer.axes if axis in node.free]
             row = _unclamped(builder, node.args[0]) if len(axes) == 1 else ZERO
             origin = walk.substitute(row, dict.fromkeys(axes, ZERO))
