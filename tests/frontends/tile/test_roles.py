@@ -154,3 +154,18 @@ def test_a_grid_barrier_orders_blocks_and_keeps_their_state(run):
     expected = 1001 * x + 10 * x[:, ::-1] - 100 * x[::-1] + np.arange(5)[:, None]
     run(tilebridge.compile(kernel), x, y := np.zeros_like(x))
     assert (y == expected).all()
+
+
+def test_a_barrier_orders_threads_where_nothing_else_does(run):
+    @T.prim_func
+    def kernel(Out: T.Tensor((64,), "int32")):
+        with T.Kernel(1, threads=64):
+            shared, barrier, t = T.alloc_shared((64,), "int32"), T.alloc_barrier(64), T.get_thread_binding()
+            shared[t] = t
+            T.barrier_arrive(barrier)
+            T.barrier_wait(barrier, 0)
+            Out[t] = shared[63 - t]
+
+    manual = {tilebridge.PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC: True}
+    run(tilebridge.compile(kernel, pass_configs=manual), out := np.zeros(64, np.int32))
+    assert (out == np.arange(64)[::-1]).all()

@@ -14,9 +14,7 @@ from tilebridge.core.target import Target
 from tilebridge.plugins.devices import Binary, Function
 
 # Flags that users bring from nvcc. They concern host code or vendor headers, or ask for what NVRTC always does.
-_NVCC_ONLY = re.compile(
-    r"-O[0-3]|-W[a-z-]+|--?expt-relaxed-constexpr|--?expt-extended-lambda|--?extended-lambda|-U__CUDA_NO_\w+"
-)
+_NVCC_ONLY = re.compile(r"-O[0-3]|-W[a-z-]+|--?expt-relaxed-constexpr|--?(expt-)?extended-lambda|-U__CUDA_NO_\w+")
 
 
 @functools.cache

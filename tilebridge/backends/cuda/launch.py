@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import hashlib
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,10 +22,11 @@ from tilebridge.plugins.devices import DESCRIPTOR, POINTER, Device, Entry, Launc
 _SLOT = 8
 # Bulk reductions compute in the map's type. For the types without a name of their own, a map only moves bits.
 _MAP_TYPES = {"float16", "bfloat16", "float32", "float64", "int32", "int64"}
+_modules: dict[tuple[int, bytes], Any] = {}
+"""Each binary is loaded once on a device, and stays: a captured graph may outlive every Python object."""
 
 
 def load(device: Device, image: bytes, entries: Sequence[Entry]) -> list[Launcher]:
-    """The module is never unloaded, since a captured graph may outlive every Python object that refers to it."""
     for entry in entries:
         if entry.shared_bytes > device.target.shared_bytes:
             raise ResourceError(
@@ -35,7 +37,8 @@ def load(device: Device, image: bytes, entries: Sequence[Entry]) -> list[Launche
     limit = driver.api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     launchers: list[Launcher] = []
     with driver.current(device.place.ordinal):
-        module = driver.call("cuModuleLoadData", image)
+        key = device.place.ordinal, hashlib.sha256(image).digest()
+        module = _modules.get(key) or _modules.setdefault(key, driver.call("cuModuleLoadData", image))
         for entry in entries:
             function = driver.call("cuModuleGetFunction", module, entry.symbol.encode())
             if entry.shared_bytes:

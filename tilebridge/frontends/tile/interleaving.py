@@ -54,10 +54,13 @@ class Wait(ir.Stmt):
 
 def merge_roles(body: ir.Body, thread: ir.Var) -> ir.Body:
     branches = (stmt for stmt in walk.statements(body) if _splits_by_id(stmt, thread))
-    if not holds(branches, Wait, *ir.TILE_STATEMENTS):
-        # With one role, every arrival that a wait needs comes before it.
-        return walk.transform(body, lambda stmt: () if isinstance(stmt, Arrive | Wait) else None)
+    has_roles = holds(branches, Wait, *ir.TILE_STATEMENTS)
+    if not has_roles and not holds(body, Arrive, Wait):
+        return body
     merger = _Merger(body, thread)
+    if not has_roles and not holds(merger.divergent, Wait):
+        # With one role, every arrival that a wait needs comes before it.
+        return walk.transform(body, lambda s: {Arrive: (), Wait: (ir.Barrier(span=s.span),)}.get(type(s)))
     merged = walk.transform(merger.body(body, ir.TRUE), must_be_ready)
     counters = [(counter, ir.const(at)) for counter in merger.counters.values() for at in range(counter.size)]
     return placed([*(ir.Store(counter, (at,), ir.const(0, int32)) for counter, at in counters), *merged], body[0].span)

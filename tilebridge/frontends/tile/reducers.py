@@ -46,16 +46,16 @@ class Reducer(Tile):
         return self.identity if self.is_open else super().read(indices)
 
     def __setitem__(self, key: Any, value: object) -> None:
-        was_read, place = self.was_read, self[key]
-        if self.is_open and was_read and isinstance(place, Element):
+        was_open, was_read, place = self.is_open, self.was_read, self[key]
+        if was_open and was_read and isinstance(place, Element):
             self.contribute(place.indices, value)
         else:
             super().__setitem__(key, value)
-        self.was_read = False
+        self.is_open, self.was_read = was_open, False
 
     def write(self, indices: Indices, value: object) -> None:
-        """Storing a constant, as `T.fill` does, starts a new reduction."""
-        self.is_open |= values.as_value(value).constant is not None
+        """Filling it with the identity starts a new reduction."""
+        self.is_open |= self.dtype(value).expr is self.identity
         self.was_read = False
         super().write(indices, value)
 
