@@ -74,8 +74,9 @@ def contention(target, dtype, space, ops):
     def step(op, cell, number, bit):
         """What the thread adds to its note. `number` differs between threads, and grows by 8."""
         if op == "add":
-            T.atomic_add(cell, number % 3)
-            return number % 3
+            amount = number if dtype in ("int32", "uint32") else number & 3
+            T.atomic_add(cell, amount)
+            return amount
         if op == "exchange":
             return number - T.int32(T.atomic_exchange(cell, number))
         if op == "cas":
@@ -113,7 +114,11 @@ def contention(target, dtype, space, ops):
             cell, notes = np.array([top if op == "min" else 0], dtype), np.zeros(8, np.int32)
             launch(kernel, target, cell, notes, position, rounds)
             if op in ("add", "exchange", "cas"):
-                expect(f"after {rounds} rounds of {op}, the cell", cell[0], notes.sum(dtype=np.int32))
+                expect(
+                    f"after {rounds} rounds of {op}, the cell",
+                    cell.astype(np.int64).astype(np.int32)[0],
+                    notes.sum(dtype=np.int32),
+                )
             else:
                 expect(f"after {rounds} rounds of {op}, the count of lost updates", notes.sum(), 0)
 

@@ -12,7 +12,9 @@ import tilebridge
 from tilebridge.core.ir.dtypes import DTYPES
 from tilebridge.core.ir.ops import Array
 
-_CONTENDED_SECONDS = 0.05
+_CONTENDED_SECONDS = 0.06
+"""Of processor time, which a busy host does not inflate. A device that spends none of it stops by the wall clock."""
+_LONGEST_WAIT = 1.0
 
 
 def sample(shape: int | tuple[int, ...], dtype: str, seed: int = 0, reach: int = 8) -> Array:
@@ -34,9 +36,9 @@ def ever_longer(most: int) -> Iterator[int]:
     """Growing counts of rounds, until the loop's body takes so long that threads meet even on one busy core."""
     yield (rounds := 1)  # This one compiles and loads.
     while (rounds := rounds * 4) <= most:
-        start = time.perf_counter()
+        busy, wall = time.process_time(), time.perf_counter()
         yield rounds
-        if time.perf_counter() - start > _CONTENDED_SECONDS:
+        if time.process_time() - busy > _CONTENDED_SECONDS or time.perf_counter() - wall > _LONGEST_WAIT:
             return
 
 
