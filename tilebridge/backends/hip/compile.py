@@ -41,6 +41,9 @@ _SOURCE = (
     "-nogpuinc",
     "-std=c++17",
     "-fno-strict-aliasing",
+    # Threads that hold a tile's padding compute on registers that nothing has set. Were that undefined, LLVM would
+    # conclude that there are no such threads, and drop the bounds checks that stop them.
+    "-ftrivial-auto-var-init=zero",
 )
 _NVCC_ONLY = re.compile(r"--?(use_fast_math|expt-.*|extended-lambda|ptxas-options=.*|Xptxas=.*)")
 
