@@ -253,8 +253,8 @@ def from_triton(kernel: Any, target: str | None = None) -> Any:
     with `explain()` and `get_kernel_source()`. The kernel itself stays as it is, and still launches through Triton.
     """
     target = destinations.requested(target)
-    owner, known = getattr(kernel, "_tilebridge", (None, {}))
-    known = known if owner is kernel else {}  # A copy of a kernel may have been changed.
+    owner, made = getattr(kernel, "_tilebridge", (None, None))
+    known: dict[str | None, Any] = made if owner is kernel and made else {}  # A copy of a kernel may have been changed.
     if target not in known:
         known[target] = _wrapped(kernel, target)
         kernel._tilebridge = kernel, known

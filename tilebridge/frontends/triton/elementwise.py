@@ -119,7 +119,7 @@ def _clamp(builder: Builder, value: Expr, low: Expr, high: Expr) -> Expr:
 
 def high_product(a: Expr, b: Expr) -> Expr:
     """The upper half of the unsigned product."""
-    dtype, (x, y) = a.dtype, (cast(as_unsigned(arg), dtypes.uint64) for arg in (a, b))
+    dtype, (x, y) = a.dtype, (cast(bitcast(arg, unsigned(arg.dtype.bits)), dtypes.uint64) for arg in (a, b))
     if dtype.bits < 64:
         return cast(x * y >> dtype.bits, dtype)
     (x1, x0), (y1, y0) = ((arg >> 32, arg & 0xFFFFFFFF) for arg in (x, y))

@@ -98,7 +98,7 @@ def _spread(
             yield None
         elif stmt.buffer.space is not Space.GLOBAL and isinstance(stmt, Store) and step in stmt.indices:
             yield stmt.buffer, spoilt._replace(axis=stmt.indices.index(step))
-        elif not _leaves_out(stmt.buffer, stmt.indices, step, spoilt) or getattr(stmt, "results", ()):
+        elif not _leaves_out(stmt.buffer, stmt.indices, step, spoilt) or walk.bound(stmt):
             yield None
     else:
         yield None
