@@ -114,12 +114,12 @@ def _leading_zeros(a: Array) -> Array:
     smeared = _bits(a)
     for shift in (1, 2, 4, 8, 16, 32):
         smeared = smeared | smeared >> shift
-    return 8 * a.itemsize - np.bitwise_count(smeared)  # type: ignore[no-any-return]
+    return 8 * a.itemsize - np.bitwise_count(smeared)
 
 
 def _fused_multiply_add(a: Array, b: Array, c: Array) -> Array:
     wide = np.longdouble if a.dtype == np.float64 else np.float64
-    return a.astype(wide) * b + c
+    return a.astype(wide) * b + c  # type: ignore[no-any-return]
 
 
 _MEANINGS: dict[Op, Callable[..., Any]] = {
