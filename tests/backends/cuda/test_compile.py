@@ -23,3 +23,9 @@ def test_a_split_of_more_registers_than_the_block_has_is_refused():
     assert binary.functions[0].registers == 168
     with pytest.raises(ResourceError, match="would hang"):
         check_register_pool(target, dataclasses.replace(binary.functions[0], registers=160), binary.assembly)
+
+
+def test_nvccs_flags_are_understood():
+    flags = ("-O3", "-Wno-deprecated-declarations", "--ptxas-options=-v,--register-usage-level=10")
+    target = next(each for each in TARGETS.values() if each.arch == "sm_90a")
+    assert compile_source(target, SPLIT, ["split"], Options(compile_flags=flags)).image

@@ -30,7 +30,7 @@ def compile_source(target: Target, source: str, symbols: Sequence[str], options:
     """`symbols` names the kernels of `source`, in order."""
     toolchain()
     nvrtc = bindings.module("nvrtc")
-    extra = [flag for flag in options.compile_flags if not _NVCC_ONLY.fullmatch(flag)]
+    extra = [part for flag in options.compile_flags if not _NVCC_ONLY.fullmatch(flag) for part in _singly(flag)]
     # NVRTC's own cache would only repeat ours, and a hit in it reports no resources.
     flags = [flag.encode() for flag in (f"-arch={target.arch}", "-std=c++17", "--no-cache", "-Xptxas=-v", *extra)]
     status, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
@@ -38,7 +38,7 @@ def compile_source(target: Target, source: str, symbols: Sequence[str], options:
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
         log = _text(_output(program, "ProgramLog"))
-        if status and extra and (status == nvrtc.nvrtcResult.NVRTC_ERROR_INVALID_OPTION or "option" in log):
+        if status and extra and (status == nvrtc.nvrtcResult.NVRTC_ERROR_INVALID_OPTION or "Unknown option" in log):
             raise UnsupportedError(f"{toolchain()} refused the flags {extra}:\n{log}", hint="Check `compile_flags`.")
         if status and "tb_extern_" in source:
             hint = "Its source is compiled with no vendor header: see T.call_extern in docs/tilelang.md."
@@ -53,6 +53,12 @@ def compile_source(target: Target, source: str, symbols: Sequence[str], options:
         return binary
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def _singly(flag: str) -> list[str]:
+    """nvcc takes several options for ptxas with commas between them, and NVRTC one at a time."""
+    name, _, values = flag.partition("=")
+    return [f"{name}={value}" for value in values.split(",")] if name in ("--ptxas-options", "-Xptxas") else [flag]
 
 
 def check_register_pool(target: Target, function: Function, ptx: str) -> None:

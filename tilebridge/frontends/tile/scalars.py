@@ -155,6 +155,13 @@ def Not(a: object) -> Value:
 def cast(value: object, dtype: Any, round: str = "", sat: bool = True, rbits: object = None) -> Any:
     if round not in ("", "rn") or not sat or rbits is not None:
         raise unsupported(f"T.cast does not support round={round!r}, sat={sat}", "It rounds to nearest and saturates.")
+    if (
+        isinstance(value, Value)
+        and ir.is_op(shift := value.expr, Op.SHL)
+        and 32 > shift.dtype.bits <= shift.args[1].low
+    ):
+        message = f"`{value!r}` shifts every bit out of its {shift.dtype} before it is cast"
+        raise invalid(message, "Narrow integers are not widened as in C. Cast first, and then shift.")
     return dtype(value) if getattr(dtype, "lanes", 1) > 1 else dtypes.dtype(dtype)(value)
 
 
