@@ -118,3 +118,22 @@ def test_no_pointer_is_promised_to_be_unshared_where_atomics_order_memory():
 
     assert "ld.global.nc" in copy("relaxed")
     assert "ld.global.nc" not in copy("acquire")
+
+
+def test_threads_that_hold_only_padding_store_nothing(run):
+    @T.prim_func
+    def main(
+        X: T.Tensor((2, 7), "float32"), Peaks: T.Tensor((7,), "int32"), Out: T.StridedTensor((2, 7), (8, 1), "float32")
+    ):
+        with T.Kernel(1, threads=128):
+            tile, peaks = T.alloc_shared((2, 7), "float32"), T.alloc_shared((7,), "int32")
+            T.copy(X, tile)
+            T.reduce_absmax(tile, peaks, dim=0)
+            T.copy(peaks, Peaks)
+            T.copy(tile, Out)
+
+    x = np.arange(14, dtype=np.float32).reshape(2, 7)
+    peaks, out = np.zeros(7, np.int32), np.full((2, 8), -1, np.float32)
+    run(tilebridge.compile(main), x, peaks, out[:, :7])
+    np.testing.assert_array_equal(peaks, x[1])
+    np.testing.assert_array_equal(out, np.pad(x, ((0, 0), (0, 1)), constant_values=-1))

@@ -189,9 +189,9 @@ def test_the_eviction_policy_reaches_the_instruction(launch, target, policy, kin
         return
     program = one_copy(kind, shape, (0, 0), (8, 32), "float32", **keywords)
     assembly = tilebridge.compile(program, target=target.removeprefix("sim:")).get_assembly()
-    is_asynchronous = kind == "load" or (way is not PLAIN and target in WITH_TMA)
-    assert bool(re.search(rf"L2::{policy}.*; cp\.async\S+L2::cache_hint", assembly)) == is_asynchronous
-    assert (f"{policy} has no effect" in text) != is_asynchronous
+    is_bulk = way is not PLAIN and target in WITH_TMA
+    assert bool(re.search(rf"L2::{policy}.*; cp\.async\S+L2::cache_hint", assembly)) == is_bulk
+    assert (f"{policy} has no effect" in text) != is_bulk
 
 
 def test_an_unknown_eviction_policy_is_refused():

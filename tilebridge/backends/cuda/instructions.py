@@ -87,7 +87,6 @@ class AsyncCopy(Instruction):
     """
 
     size: int
-    eviction: Eviction = Eviction.NORMAL
 
 
 @dataclass(frozen=True)

@@ -96,8 +96,7 @@ def _reduction(op: AtomicOp, dtype: DType) -> str:
 def _copy_text(op: Instruction, first: object) -> str | None:
     match op:
         case isa.AsyncCopy():
-            mnemonic = f"cp.async.{'cg' if op.size == 16 else 'ca'}.shared.global"
-            return _evicting(mnemonic, f"[$0], [$1], {op.size}, $2", op.eviction)
+            return f"cp.async.{'cg' if op.size == 16 else 'ca'}.shared.global [$0], [$1], {op.size}, $2;"
         case isa.AsyncCopyCommit():
             return "cp.async.commit_group;"
         case isa.AsyncCopyWait():

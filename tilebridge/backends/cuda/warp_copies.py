@@ -7,23 +7,19 @@ from collections.abc import Sequence
 from tilebridge.backends.cuda import instructions as ptx
 from tilebridge.core import loops
 from tilebridge.core.copy_engines import LaneEngine, WaveAccess, WaveEngine
-from tilebridge.core.ir import Body, Buffer, Eviction, Expr, Issue, Run, Stmt, Var, walk
+from tilebridge.core.ir import Body, Buffer, Expr, Issue, Run, Stmt, Var, walk
 from tilebridge.core.ir.linear import coefficient
 from tilebridge.core.target import Target
 
 
 class AsyncCopies(LaneEngine):
+    """They take no eviction hint: ptxas 13.0 has compiled one to an illegal instruction."""
+
     name = "cp.async"
     sizes = (4, 8, 16)
 
-    def __init__(self, eviction: Eviction = Eviction.NORMAL) -> None:
-        self.eviction = eviction
-
-    def evicting(self, eviction: Eviction) -> LaneEngine:
-        return AsyncCopies(eviction)
-
     def copy(self, dest: Run, source: Run, mask: Expr) -> Stmt:
-        return Issue(ptx.AsyncCopy(dest.count * dest.buffer.dtype.bytes, self.eviction), (dest, source, mask))
+        return Issue(ptx.AsyncCopy(dest.count * dest.buffer.dtype.bytes), (dest, source, mask))
 
     def commit(self) -> Body:
         return (Issue(ptx.AsyncCopyCommit()),)

@@ -214,10 +214,14 @@ class Printer(abc.ABC):
         mentioned = walk.buffers(self.kernel.body)
         if any(buffer.space is Space.SHARED for buffer in mentioned):
             self.line(self.declare_shared_memory())
+        issues = [stmt for stmt in self._statements if isinstance(stmt, ir.Issue)]
+        operands = {run.buffer.storage for stmt in issues for run in stmt.operands if isinstance(run, Run)}
         for buffer in dict.fromkeys(buffer.storage for buffer in mentioned if buffer.space is Space.LOCAL):
             alignment = min(16, 1 << (max(buffer.size, 1) * buffer.dtype.bytes).bit_length() - 1)
             array = f"{TYPE_NAMES[stored(buffer.dtype)]} {self.name(buffer)}[{max(buffer.size, 1)}]"
-            self.line(array + f" __attribute__((aligned({alignment})))" * (alignment > buffer.dtype.bytes) + ";")
+            array += f" __attribute__((aligned({alignment})))" * (alignment > buffer.dtype.bytes)
+            # Threads that hold only padding compute on what they never wrote, which must not be undefined.
+            self.line(array + " = {0}" * (buffer not in operands) + ";")
         for buffer in mentioned:
             if buffer.space is Space.SHARED:
                 start = f"({self.shared_memory} + {self.shared_offset(buffer)})"

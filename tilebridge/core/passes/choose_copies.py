@@ -56,15 +56,13 @@ def choose_copies(kernel: Kernel, context: Context) -> Kernel:
         body = (walk.with_bodies(body[0], loads.choose), *body[1:]) if context.workers_barrier else loads.choose(body)
 
     def expand(stmt: Stmt, in_background: bool = False) -> Stmt:
-        if isinstance(stmt, Background) and isinstance(first := stmt.body[0], Copy):
-            stmt = dataclasses.replace(stmt, eviction=first.eviction)
         if type(stmt) is not Copy:
             return walk.with_bodies(stmt, lambda inner: [expand(s, isinstance(stmt, Background)) for s in inner])
+        if stmt.eviction is not Eviction.NORMAL:
+            context.note(stmt.span, f"{stmt.eviction.value} has no effect: only bulk copies take the hint")
         loop = loops.copy_loop(stmt)
         if is_load(stmt) and context.lane_engine:
-            return loop if in_background else Background((loop,), eviction=stmt.eviction, span=stmt.span)
-        if stmt.eviction is not Eviction.NORMAL:
-            context.note(stmt.span, f"{stmt.eviction.value} has no effect: only asynchronous copies take the hint")
+            return loop if in_background else Background((loop,), span=stmt.span)
         return loop
 
     return dataclasses.replace(kernel, body=tuple(map(expand, body)))
