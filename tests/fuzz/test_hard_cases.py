@@ -178,6 +178,20 @@ CASES = {
         T.gemm(A, A, C, transpose_B=True, clear_accum=True)
         T.copy(C, Y[0, 0])
     """,
+    "a flat loop suggests a layout over more threads than there are": """threads=256
+        F = T.alloc_fragment((2, 8, 48), "float32")
+        R = T.alloc_fragment((2, 8), "float32")
+        C = T.alloc_fragment((8, 48), "float32")
+        V = T.reshape(F, (768,))
+        for i in T.Parallel(768):
+            V[i] = X[i // 256, i % 256]
+        flat = T.reshape(Y, (65536,))
+        T.copy(V, flat[32768])
+        T.reduce_max(F, R, dim=2)
+        T.reduce_sum(F, C, dim=0)
+        T.copy(R, Y[0, 0])
+        T.copy(C, Y[8, 0])
+    """,
     "vectorized loops": """
         L = T.alloc_local((4,), "float32")
         total = T.alloc_var("float32", 0)

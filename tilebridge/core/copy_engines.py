@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from tilebridge.core import loops
 from tilebridge.core.effects import Access, Mode, declared
-from tilebridge.core.ir import AtomicOp, Body, Buffer, Copy, Eviction, Expr, Issue, Region, Run, Stmt, Var
+from tilebridge.core.ir import AtomicOp, Body, Buffer, Copy, Expr, Issue, Region, Run, Stmt, Var
 from tilebridge.core.matrix_units import Queue
 
 if TYPE_CHECKING:
@@ -99,10 +99,6 @@ class LaneEngine(Queue):
     @abc.abstractmethod
     def copy(self, dest: Run, source: Run, mask: Expr) -> Stmt:
         """Where `mask` is false, it writes zeros."""
-
-    def evicting(self, eviction: Eviction) -> LaneEngine:
-        """The same engine, with a hint for the cache if it takes one."""
-        return self
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,8 @@ class Placement:
             return None
         layout = Layout.of(shape, [axis or () for axis in axes])
         nested = all(b.stride % (a.stride * a.extent) == 0 for a, b in itertools.pairwise(layout.on(Axis.THREAD)))
-        return layout if nested else None
+        exists = all(digit.stride * digit.extent <= self.thread.high + 1 for digit in layout.on(Axis.THREAD))
+        return layout if nested and exists else None
 
     def _digits(self, index: Expr, extent: int, spare: Iterator[int]) -> list[Digit] | None:
         digits, weight = [], 1

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from tilebridge.core.effects import Access, Mode, declared
 from tilebridge.core.ir.buffers import Buffer
 from tilebridge.core.ir.expr import Var
-from tilebridge.core.ir.statements import BINDS, NESTED, AtomicOp, Body, Copy, Eviction, For, Gemm, Parallel, Stmt
+from tilebridge.core.ir.statements import BINDS, NESTED, AtomicOp, Body, Copy, For, Gemm, Parallel, Stmt
 
 if TYPE_CHECKING:
     from tilebridge.core.copy_engines import BulkPlan
@@ -96,7 +96,6 @@ class Background(Stmt):
 
     body: Body = field(metadata=NESTED)
     ring: Ring | None = None
-    eviction: Eviction = Eviction.NORMAL
     is_vacant: bool = False
     """Whether a barrier already lies between the slot's last use and here. Other slots may be in use."""
 

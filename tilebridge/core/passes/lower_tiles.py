@@ -66,7 +66,7 @@ class _Lowering:
             case Spread():
                 return self._spread(stmt, background)
             case Background():
-                lanes = context.lane_engine and context.lane_engine.evicting(stmt.eviction)
+                lanes = context.lane_engine
                 return self.body(stmt.body, lanes) + (located(lanes.commit(), stmt) if lanes and not stmt.ring else ())
             case PlannedGemm():
                 return _Lowering(context, self.written, in_gemm=True).body(
