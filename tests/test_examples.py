@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-NAMES = sorted(path.stem for path in EXAMPLES.glob("[!_]*.py"))
+# The tests of PyTorch run `training`.
+NAMES = sorted({path.stem for path in EXAMPLES.glob("[!_]*.py")} - {"training"})
 
 CASES = [
     ("elementwise", {"length": 4096}),
