@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import re
 import sys
+import tempfile
 
 import numpy as np
 import pytest
@@ -226,6 +227,21 @@ def test_a_compiler_that_crashes_leaves_the_process_alive(monkeypatch):
     with_tools(monkeypatch, clang=(sys.executable, "-c", "import os; os.kill(os.getpid(), 9)"))
     with pytest.raises(InternalError, match="crashed with signal 9"):
         tilebridge.compile(accumulate, target="hip:gfx950")
+
+
+def test_a_crash_is_not_blamed_on_the_users_flags_or_code(monkeypatch):
+    """Clang's driver outlives the compiler proper, and lists its arguments."""
+    dump = "import sys; sys.exit('PLEASE submit a bug report\\nStack dump:\\n0. Program arguments: ' + str(sys.argv))"
+    with_tools(monkeypatch, clang=(sys.executable, "-c", dump))
+    for program in (accumulate, calling("")):
+        with pytest.raises(InternalError, match="crashed on the generated source"):
+            tilebridge.compile(program, target="hip:gfx950", compile_flags=["-O3"])
+
+
+def test_an_unusable_temporary_folder_is_named(monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "gone"))
+    with pytest.raises(TargetError, match=r"(?s)gone.*TMPDIR"):
+        tilebridge.compile(accumulate, target="hip:gfx942")
 
 
 def test_rocms_compiler_is_preferred(monkeypatch, tmp_path):

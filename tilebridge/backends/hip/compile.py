@@ -85,8 +85,12 @@ def toolchain() -> Toolchain:
 def version() -> str:
     """A name, and then a line that tells installations apart without running them."""
     tools = toolchain()
-    files = [Path(tools.clang[0]), *([tools.libraries / "ocml.bc"] if tools.libraries else [])]
+    files = [Path(tools.clang[0]), *(sorted(tools.libraries.glob("oc[mk]l.bc")) if tools.libraries else [])]
     return "\n".join([tools.name, *(f"{(status := file.stat()).st_size}:{status.st_mtime_ns}" for file in files)])
+
+
+class _RejectedError(InternalError):
+    """The compiler found an error in the source, and did not crash."""
 
 
 def _run(command: Sequence[str], target: Target, text: str = "", flags: Sequence[str] = ()) -> str:
@@ -100,11 +104,22 @@ def _run(command: Sequence[str], target: Target, text: str = "", flags: Sequence
     log = "\n".join(done.stderr.splitlines()[:40])
     if re.search("unsupported HIP gpu architecture|invalid target ID", log):
         raise TargetError(f"{name} does not know {target.arch}", hint="Upgrade ROCm.")
+    hint = "This is a fault of the compiler. Please report it, with the kernel."
+    # Clang's driver outlives a crash of the compiler proper, and then lists every flag.
+    if done.returncode < 0 or re.search("^Stack dump:", done.stderr, re.MULTILINE):
+        how = f" with signal {-done.returncode}" if done.returncode < 0 else ""
+        raise InternalError(f"{name} crashed{how} on the generated source for {target.arch}:\n{log}", hint=hint)
     if any(flag in log for flag in flags):
         raise UnsupportedError(f"{name} refused the flags {list(flags)}:\n{log}", hint="Check `compile_flags`.")
-    outcome = f"crashed with signal {-done.returncode} on" if done.returncode < 0 else "could not compile"
-    hint = "This is a fault of the compiler. Please report it, with the kernel."
-    raise InternalError(f"{name} {outcome} the generated source for {target.arch}:\n{log}", hint=hint)
+    raise _RejectedError(f"{name} could not compile the generated source for {target.arch}:\n{log}", hint=hint)
+
+
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    try:
+        return tempfile.TemporaryDirectory(prefix="tilebridge-")
+    except OSError as error:
+        hint = "Set TMPDIR to a writable folder with some room."
+        raise TargetError(f"compiling for AMD needs a temporary folder: {error}", hint=hint) from error
 
 
 def _settings(target: Target, folder: str) -> str:
@@ -160,7 +175,7 @@ def code_object(target: Target, optimised: str, flags: Sequence[str]) -> tuple[b
     assembly = _run(
         [*clang, *flags, "-Xclang", "-disable-llvm-passes", "-S", "-x", "ir", "-", "-o", "-"], target, optimised
     )
-    with tempfile.TemporaryDirectory(prefix="tilebridge-") as folder:
+    with _scratch() as folder:
         part, whole = Path(folder, "kernel.o"), Path(folder, "kernel.hsaco")
         _run([*clang, "-c", "-x", "assembler", "-", "-o", str(part)], target, assembly)
         _run([*tools.linker, "-shared", "--no-undefined", str(part), "-o", str(whole)], target)
@@ -182,7 +197,7 @@ def compile_source(target: Target, source: str, lowered: Lowered, options: Optio
 def _blaming_foreign_code(lowered: Lowered) -> Iterator[None]:
     try:
         yield
-    except InternalError as error:
+    except _RejectedError as error:
         everything = (stmt for kernel in lowered.kernels for stmt in walk.statements(kernel.body))
         if foreign := next((stmt for stmt in everything if isinstance(stmt, Foreign)), None):
             hint = "The kernel brings C++ or assembly of its own. PTX and CUDA's functions work only on NVIDIA."
@@ -192,7 +207,7 @@ def _blaming_foreign_code(lowered: Lowered) -> Iterator[None]:
 
 def _compile(target: Target, source: str, lowered: Lowered, flags: Sequence[str]) -> Binary:
     math, printing = _needs(source, lowered)
-    with tempfile.TemporaryDirectory(prefix="tilebridge-") as folder:
+    with _scratch() as folder:
         command = [*toolchain().clang, *_SOURCE, *_COMMON, f"--offload-arch={target.arch}", "-S", "-emit-llvm"]
         optimised = _run([*command, *_linking(target, "ocml.bc", math, folder), "-", "-o", "-"], target, source, flags)
         image, assembly = code_object(target, optimised, _linking(target, "ockl.bc", printing, folder))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -23,11 +24,18 @@ _images: list[bytes] = []
 """The runtime may read an image long after loading it, and a captured graph may outlive every kernel object."""
 
 
-def load(device: Device, image: bytes, entries: Sequence[Entry]) -> list[Launcher]:
+@functools.cache
+def _module(ordinal: int, image: bytes) -> Any:
+    """None is ever unloaded, so equal images share one."""
     _images.append(image)
-    ordinal = device.place.ordinal
     with driver.current(ordinal):
-        module = driver.call("hipModuleLoadData", image)
+        return driver.call("hipModuleLoadData", image)
+
+
+def load(device: Device, image: bytes, entries: Sequence[Entry]) -> list[Launcher]:
+    ordinal = device.place.ordinal
+    module = _module(ordinal, image)
+    with driver.current(ordinal):
         functions = [driver.call("hipModuleGetFunction", module, entry.symbol.encode()) for entry in entries]
     return [_Launcher(ordinal, function, entry) for function, entry in zip(functions, entries, strict=True)]
 

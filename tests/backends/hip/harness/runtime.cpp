@@ -5,6 +5,7 @@
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
+#include <functional>
 #include <map>
 #include <mutex>
 
@@ -12,7 +13,7 @@
 
 namespace {
 enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_CONFIGURATION = 9, NO_DEVICE = 100, INVALID_DEVICE = 101 };
-enum { INVALID_IMAGE = 200, INVALID_HANDLE = 400, NOT_FOUND = 500 };
+enum { INVALID_IMAGE = 200, INVALID_HANDLE = 400, NOT_FOUND = 500, CAPTURE_UNSUPPORTED = 900 };
 constexpr size_t RED_ZONE = 256, MEMORY_BYTES = size_t(8) << 30;
 
 struct Loaded {
@@ -26,6 +27,10 @@ const char* (*translate)(const void* image, const char* architecture);
 std::map<char*, size_t> allocations;
 std::recursive_mutex lock;
 thread_local int device;
+
+// The launches of each stream that is being captured. Meanwhile, as in HIP's global mode, nothing may allocate or wait.
+using Graph = std::vector<std::function<int()>>;
+std::map<void*, Graph> capturing;
 
 bool is_allocated(const void* start, size_t size) {
   std::lock_guard<std::recursive_mutex> guard(lock);
@@ -41,10 +46,19 @@ bool is_damaged(char* start, size_t size) {
   }
   return damaged;
 }
+
+int run_checked(const Kernel& kernel, const unsigned* grid, void* arguments) {
+  std::lock_guard<std::recursive_mutex> guard(lock);
+  int status = run_grid(kernel, grid, arguments);
+  for (auto [start, size] : allocations)
+    if (is_damaged(start, size)) status = ILLEGAL_ADDRESS, last_fault = "a write just outside an allocation";
+  return status;
+}
 }  // namespace
 
 extern "C" {
 void* standin_last_stream;
+int standin_modules;
 
 void standin_install(const char* const* names, int count, decltype(translate) translator) {
   architectures.assign(names, names + count), translate = translator;
@@ -57,7 +71,16 @@ int hipGetDeviceCount(int* count) { return (*count = architectures.size()) ? 0 :
 int hipGetDevice(int* ordinal) { return *ordinal = device, 0; }
 int hipSetDevice(int ordinal) { return size_t(ordinal) < architectures.size() ? device = ordinal, 0 : INVALID_DEVICE; }
 int hipRuntimeGetVersion(int* version) { return *version = 70200000, 0; }
-int hipDeviceSynchronize() { return 0; }
+int hipDeviceSynchronize() { return capturing.empty() ? 0 : CAPTURE_UNSUPPORTED; }
+
+void standin_begin_capture(void* stream) { capturing[stream]; }
+Graph* standin_end_capture(void* stream) { return new Graph(capturing.extract(stream).mapped()); }
+
+int standin_replay(Graph* graph) {
+  for (auto& launch : *graph)
+    if (int status = launch()) return status;
+  return 0;
+}
 
 int hipGetDevicePropertiesR0600(char* properties, int ordinal) {
   if (size_t(ordinal) >= architectures.size()) return INVALID_DEVICE;
@@ -69,6 +92,7 @@ int hipGetDevicePropertiesR0600(char* properties, int ordinal) {
 }
 
 int hipMalloc(void** pointer, size_t size) {
+  if (!capturing.empty()) return CAPTURE_UNSUPPORTED;
   if (size > MEMORY_BYTES) return OUT_OF_MEMORY;
   std::lock_guard<std::recursive_mutex> guard(lock);
   char* start = (char*)aligned_alloc(RED_ZONE, (size / RED_ZONE + 3) * RED_ZONE) + RED_ZONE;
@@ -103,6 +127,7 @@ int hipModuleLoadData(Loaded** module, const void* image) {
   const char* path = translate(image, architectures[device].c_str());
   void* handle = path ? dlopen(path, RTLD_NOW) : 0;
   if (path && !handle) fprintf(stderr, "%s\n", dlerror());
+  standin_modules += !!handle;
   return handle ? *module = new Loaded{handle, device}, 0 : INVALID_IMAGE;
 }
 
@@ -121,9 +146,9 @@ int hipModuleLaunchKernel(Loaded* function, unsigned x, unsigned y, unsigned z, 
   if (*(size_t*)extra[3] != size_t(kernel.argument_bytes)) return INVALID_VALUE;
   std::lock_guard<std::recursive_mutex> guard(lock);
   standin_last_stream = stream;
-  int status = run_grid(kernel, grid, extra[1]);
-  for (auto [start, size] : allocations)
-    if (is_damaged(start, size)) status = ILLEGAL_ADDRESS, last_fault = "a write just outside an allocation";
-  return status;
+  if (!capturing.count(stream)) return run_checked(kernel, grid, extra[1]);
+  std::vector<char> arguments((char*)extra[1], (char*)extra[1] + kernel.argument_bytes);
+  capturing[stream].push_back([=, &kernel]() mutable { return run_checked(kernel, grid, arguments.data()); });
+  return 0;
 }
 }
