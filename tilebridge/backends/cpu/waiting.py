@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TypeAlias
 
+from tilebridge.backends.cpu.retries import may_stall
 from tilebridge.core.effects import Mode, accesses
 from tilebridge.core.ir import (
     Atomic,
@@ -34,9 +35,16 @@ def obstacle(program: Program) -> Note | None:
         for loop in walk.statements(kernel.body):
             if isinstance(loop, While) and (poll := _poll(loop)) is not None:
                 return Note(poll.span, f"runs on the simulator: this loop may wait for a write to {poll.buffer.name}")
+            if isinstance(loop, While) and _only_watches(loop):
+                return Note(loop.span, "runs on the simulator: only another thread's write can end this loop")
         if (barrier := _hand_over(kernel)) is not None:
             return Note(barrier.span, "runs on the simulator: threads in different branches meet at this barrier")
     return None
+
+
+def _only_watches(loop: While) -> bool:
+    """A spin on plain loads is a race. The simulator says so, where native code would hang."""
+    return all(access.mode is Mode.READ for access in accesses((loop,)))
 
 
 def _poll(loop: While) -> Atomic | None:
@@ -57,7 +65,8 @@ def _poll(loop: While) -> Atomic | None:
             changing.add(stmt.var)
     used = walk.used([loop])
     asking = [stmt for stmt in inside if isinstance(stmt, Atomic) and not used.isdisjoint(stmt.results)]
-    attempts = [a for a in asking if a.expected is not None and any(map(changes, (a.expected, *a.indices)))]
+    swaps = [atomic for atomic in asking if atomic.expected is not None]
+    attempts = [swap for swap in swaps if any(map(changes, swap.indices)) or not may_stall(loop, swap)]
     retried = {(attempt.buffer, attempt.indices) for attempt in attempts}
     for atomic in asking:
         is_ticket = atomic.op is AtomicOp.ADD and all(value.low > 0 or value.high < 0 for value in atomic.values)
