@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import json
+import os
 import re
 import tempfile
 import threading
@@ -22,6 +23,9 @@ _ENTRY = "tilebridge_entry"
 _KEY, _VALUE, _ADVANCE = range(3)
 # Setting up a target saves and restores LLVM's process-wide options.
 _lock = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    # A child would inherit the lock held, and LLVM half way through another thread's kernel.
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 @dataclass(frozen=True)
