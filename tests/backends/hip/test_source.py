@@ -229,13 +229,11 @@ def test_a_compiler_that_crashes_leaves_the_process_alive(monkeypatch):
         tilebridge.compile(accumulate, target="hip:gfx950")
 
 
-def test_a_crash_is_not_blamed_on_the_users_flags_or_code(monkeypatch):
-    """Clang's driver outlives the compiler proper, and lists its arguments."""
-    dump = "import sys; sys.exit('PLEASE submit a bug report\\nStack dump:\\n0. Program arguments: ' + str(sys.argv))"
-    with_tools(monkeypatch, clang=(sys.executable, "-c", dump))
-    for program in (accumulate, calling("")):
-        with pytest.raises(InternalError, match="crashed on the generated source"):
-            tilebridge.compile(program, target="hip:gfx950", compile_flags=["-O3"])
+def test_a_crash_that_clangs_driver_outlives_is_named_as_one(monkeypatch, tmp_path):
+    monkeypatch.setenv("CLANG_CRASH_DIAGNOSTICS_DIR", str(tmp_path))
+    monkeypatch.chdir(tmp_path)  # For a core dump.
+    with pytest.raises(InternalError, match=r"crashed.* on the generated source"):
+        tilebridge.compile(calling("\n#pragma clang __debug crash\n"), target="hip:gfx950", compile_flags=["-O3"])
 
 
 def test_an_unusable_temporary_folder_is_named(monkeypatch, tmp_path):

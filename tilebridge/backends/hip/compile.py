@@ -105,8 +105,8 @@ def _run(command: Sequence[str], target: Target, text: str = "", flags: Sequence
     if re.search("unsupported HIP gpu architecture|invalid target ID", log):
         raise TargetError(f"{name} does not know {target.arch}", hint="Upgrade ROCm.")
     hint = "This is a fault of the compiler. Please report it, with the kernel."
-    # Clang's driver outlives a crash of the compiler proper, and then lists every flag.
-    if done.returncode < 0 or re.search("^Stack dump:", done.stderr, re.MULTILINE):
+    # Clang's driver outlives a crash of the compiler proper, and may then list every flag.
+    if done.returncode < 0 or re.search("^Stack dump:|frontend command failed", done.stderr, re.MULTILINE):
         how = f" with signal {-done.returncode}" if done.returncode < 0 else ""
         raise InternalError(f"{name} crashed{how} on the generated source for {target.arch}:\n{log}", hint=hint)
     if any(flag in log for flag in flags):
