@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from tilebridge.backends.cuda import atomics, issues, pairs, renewal, shuffles
 from tilebridge.backends.cuda.dialect import CudaDialect
 from tilebridge.backends.cuda.instructions import Wgmma
-from tilebridge.backends.cuda.ptx import inline
+from tilebridge.backends.cuda.ptx import hidden_zero, inline
+from tilebridge.backends.cuda.reconverge import Rejoin
 from tilebridge.core import ir
 from tilebridge.core.cfamily import Printer, Term, binary, call, string_literal, symbol, verbatim
 from tilebridge.core.ir.dtypes import uint32
@@ -69,7 +70,10 @@ class CudaPrinter(Printer):
         self.run(inline(self.dialect, f"bar.{verb} {stmt.name or 0}, {count};", name=f"{verb}_{stmt.name}_{count}"))
 
     def wave_barrier(self, stmt: ir.WaveBarrier) -> None:
-        self.run(call("__syncwarp", (shuffles.lane_mask(self, stmt.mask),), None))
+        mask = shuffles.lane_mask(self, stmt.mask)
+        if isinstance(stmt, Rejoin):
+            mask = binary(mask, "^", binary(verbatim("threadIdx.x", uint32), "&", hidden_zero(self.dialect)))
+        self.run(call("__syncwarp", (mask,), None))
 
     def atomic(self, stmt: ir.Atomic, results: Sequence[str]) -> None:
         atomics.atomic(self, stmt, results)

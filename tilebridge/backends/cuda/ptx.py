@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 
 from tilebridge.core.cfamily import TYPE_NAMES, Dialect, Term
 from tilebridge.core.ir import DType
-from tilebridge.core.ir.dtypes import float32, float64
+from tilebridge.core.ir.dtypes import float32, float64, uint32
 
 
 @dataclass(frozen=True)
@@ -73,3 +73,9 @@ def inline(
         body = f"{TYPE_NAMES[result]} result;\n{body}\nreturn result;"
     name = name or "_".join(re.findall(r"[a-z0-9]+", text.split()[0].replace(".sync.aligned", "")))
     return dialect.define(name, parameters, args, result, body)
+
+
+def hidden_zero(dialect: Dialect) -> Term:
+    """0, in a form that neither the C++ compiler nor ptxas can fold."""
+    text = "mov.u32 $r, %%dynamic_smem_size; shr.u32 $r, $r, 30;"
+    return inline(dialect, text, result=uint32, kind="pure", name="hidden_zero")

@@ -1,8 +1,8 @@
-"""Brings a warp together again between a loop on an atomic and the next barrier.
+"""Brings a warp together again between a loop on an atomic and the next instruction that needs all of it.
 
-ptxas lets the lanes of such a loop yield, so they may leave it apart. Version 13.0 can then let them reach `bar.sync`
-apart too, where each part counts as the whole warp, and the block's barriers fall out of step. `__syncwarp()` in front
-of the statement that holds the barrier prevents that. It comes no earlier, since a lane may still hold a lock.
+ptxas lets the lanes of such a loop yield, so they may leave it apart. It can then overlook that, and let them reach a
+barrier or a shuffle apart too. It even drops a `__syncwarp` as needless, unless the mask seems to differ between lanes.
+Such a one goes in front of the instruction, and no earlier, since a lane may still hold a lock.
 """
 
 from __future__ import annotations
@@ -11,14 +11,21 @@ import dataclasses
 import functools
 from collections.abc import Iterator
 
-from tilebridge.core.ir import Atomic, Barrier, Body, For, Kernel, Shuffle, Stmt, WaveBarrier, While, walk
+from tilebridge.backends.cuda.instructions import LoadMatrix, Mma, StoreMatrix, WgmmaFence
+from tilebridge.core.ir import Atomic, Barrier, Body, For, Issue, Kernel, Shuffle, Stmt, WaveBarrier, While, walk
 from tilebridge.core.passes.context import Context
 from tilebridge.core.passes.interface import Pass, Phase
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rejoin(WaveBarrier):
+    """Prints with a mask that ptxas cannot tell is the same in all lanes."""
+
+
 def _needs_the_warp(stmt: Stmt) -> bool:
-    """ptxas may move a barrier above the shuffles in front of it."""
-    return isinstance(stmt, Barrier) or (isinstance(stmt, Shuffle) and stmt.mask is None)
+    if isinstance(stmt, Issue):
+        return isinstance(stmt.instruction, Mma | WgmmaFence | LoadMatrix | StoreMatrix)
+    return isinstance(stmt, Barrier) or (isinstance(stmt, Shuffle | WaveBarrier) and stmt.mask is None)
 
 
 def _yields(stmt: Stmt) -> bool:
@@ -40,7 +47,7 @@ def _joined(body: Body, apart: bool) -> Iterator[Stmt]:
             apart |= yields
             continue
         if apart:
-            yield WaveBarrier(span=stmt.span)
+            yield Rejoin(span=stmt.span)
         apart = yields
         yield (
             walk.with_bodies(stmt, functools.partial(_joined, apart=isinstance(stmt, For | While))) if yields else stmt
@@ -48,8 +55,7 @@ def _joined(body: Body, apart: bool) -> Iterator[Stmt]:
 
 
 def reconverge(kernel: Kernel, context: Context) -> Kernel:
-    has_barriers = any(isinstance(stmt, Barrier) for stmt in walk.statements(kernel.body))
-    if not (has_barriers and any(map(_yields, kernel.body))):
+    if not any(map(_yields, kernel.body)):
         return kernel
     return dataclasses.replace(kernel, body=tuple(_joined(kernel.body, apart=False)))
 

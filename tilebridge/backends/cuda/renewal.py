@@ -11,10 +11,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilebridge.backends.cuda.instructions import PinRegisters, Wgmma, WgmmaWait
-from tilebridge.backends.cuda.ptx import inline
+from tilebridge.backends.cuda.ptx import hidden_zero
 from tilebridge.core.cfamily import Printer
 from tilebridge.core.ir import ZERO, Body, Instruction, Issue, Run, Stmt, ThreadKernel, walk
-from tilebridge.core.ir.dtypes import uint32
 
 
 @dataclass(frozen=True)
@@ -48,9 +47,7 @@ def with_renewals(kernel: ThreadKernel) -> ThreadKernel:
 def renew(printer: Printer, stmt: Issue) -> None:
     (run,) = stmt.operands
     assert isinstance(run, Run)
-    text = "mov.u32 $r, %%dynamic_smem_size; shr.u32 $r, $r, 30;"
-    zero = inline(printer.dialect, text, result=uint32, kind="pure", name="hidden_zero")
-    words, value = printer.render(printer.pointer_to(run.buffer, ZERO, "u32"), zero)
+    words, value = printer.render(printer.pointer_to(run.buffer, ZERO, "u32"), hidden_zero(printer.dialect))
     printer.line("#pragma unroll")
     printer.line(
         f"for (int word = 0; word < {run.count * run.buffer.dtype.bytes // 4}; ++word) ({words})[word] ^= {value};"
