@@ -17,7 +17,8 @@ class Bench:
         self.notes = folder / "notes"
         self.notes.mkdir()
         self.scenarios = SCENARIOS
-        self.environment = {**os.environ, "BENCH_NOTES": str(self.notes), "TMPDIR": str(folder)}
+        own = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_XDIST")}
+        self.environment = {**own, "BENCH_NOTES": str(self.notes), "TMPDIR": str(folder)}
         self.started = []
 
     def spawn(self, *command, **environment):

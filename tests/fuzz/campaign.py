@@ -42,7 +42,6 @@ def check(source, number, target):
 
 def attempt(number, targets):
     """Draws programs until one has a single right answer, and checks that one."""
-    tilebridge.disable_cache()
     target, choices = targets[number % len(targets)], random.Random(number)
     while True:
         program = programs.generate(choices, harness.shared_bytes(target.removeprefix("harness:")))
@@ -102,11 +101,12 @@ def main():
     parser.add_argument("--show", type=int, nargs="+", metavar="NUMBER", help="print these programs if they fail")
     parser.add_argument("--reduce", action="store_true", help="with --show: cut each down first")
     options = parser.parse_args()
+    tilebridge.disable_cache()
     if options.show:
         return max(show(number, options.target, options.reduce) for number in options.show)
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
     start, outcomes = time.monotonic(), []
-    with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
+    with multiprocessing.get_context("spawn").Pool(options.jobs, tilebridge.disable_cache) as pool:
         numbers = range(options.first, options.first + options.count)
         results = pool.imap_unordered(functools.partial(attempt, targets=options.target), numbers)
         with contextlib.suppress(multiprocessing.TimeoutError, KeyboardInterrupt):
