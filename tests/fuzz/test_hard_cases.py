@@ -160,6 +160,14 @@ CASES = {
         T.cumsum(F)
         T.copy(F, Y[b * 64, 64])
     """,
+    "floats become signed bytes and are compared": """threads=32
+        F = T.alloc_fragment((64, 48), "float32")
+        B = T.alloc_fragment((64, 48), "int8")
+        T.copy(X[0, 0], F)
+        T.copy(F, B)
+        T.cummax(B, dim=0, reverse=True)
+        T.copy(B, Y[0, 0])
+    """,
     "a loop beside a product tests values that it binds itself": """
         A = T.alloc_shared((64, 64), "float16")
         C = T.alloc_fragment((64, 64), "float32")

@@ -94,8 +94,12 @@ class CudaDialect(Dialect):
     def saturate(self, value: Term, dtype: DType) -> Term:
         assert value.dtype
         result = dtype if dtype.bits >= 32 else int32 if dtype.kind is Kind.SIGNED else uint32
-        text = f"cvt.rzi.{ptx_type(dtype)}.{ptx_type(value.dtype)} $r, $0;"
+        text = f"cvt.rzi.{ptx_type(result)}.{ptx_type(value.dtype)} $r, $0;"
         term = self._pure(text, (value,), result)
+        if result is not dtype:
+            # ptxas takes the narrow forms' results to be sign-extended, and an H100 has given values that were not.
+            low, high = (literal(limit, result) for limit in dtype.limits)
+            term = call("min", (call("max", (term, low), result), high), result)
         if 64 in (dtype.bits, value.dtype.bits):
             # These forms give a NaN as the sign bit alone.
             return choose(binary(value, "==", value), term, literal(0, result))
