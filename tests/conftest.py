@@ -57,7 +57,7 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and gpu() is None:
+    if item.get_closest_marker("gpu") and not item.config.getoption("targets") and gpu() is None:
         pytest.skip("needs an NVIDIA GPU")
 
 

@@ -87,7 +87,7 @@ class Stage:
             copy = self.on_device(tensor).numpy()
             arrays.strided(_host_view(tensor), tensor.shape, tensor.stride())[...] = copy
         compare(torch.as_tensor(returned) if returns else result, self._expected, workload.tolerance)
-        if workload.also_holds and not workload.also_holds(*self.tensors):
+        if workload.also_holds and not returns and not workload.also_holds(*self.tensors):
             raise AssertionError(f"wrong result: {getattr(workload.also_holds, '__name__', 'a check')} does not hold")
 
 

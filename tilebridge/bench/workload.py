@@ -39,7 +39,7 @@ class Workload:
     tolerance: float = 1e-2
     """The error allowed, relative to the result's norm and to its largest element."""
     also_holds: Callable[..., bool] | None = None
-    """A further check of the tensors after a run."""
+    """A further check of the tensors after a kernel's run. A library returns its result instead."""
     clock: str = "device"
     """`device` times the kernel, and `launch` the host's side of a call.
 
