@@ -99,7 +99,8 @@ def test_autotuning_has_the_effect_of_one_launch(target):
 
 def test_the_backend_takes_every_launch_and_leaves_triton_as_it_was():
     def state():
-        classes = [dict(vars(each)) for each in (triton.JITFunction, triton.runtime.Autotuner)]
+        # Python notes __slotnames__ on a class the first time that one of its objects is copied.
+        classes = [{**vars(each), "__slotnames__": None} for each in (triton.JITFunction, triton.runtime.Autotuner)]
         return [*classes, triton.compile, triton.runtime.driver._active, list(sys.meta_path)]
 
     kernel, x, total, before = (
