@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -68,7 +69,8 @@ def split_gemm(name: str, m: int, n: int, k: int, configs: Sequence[Config]) -> 
 
 
 def _cudnn_attention(q: Tensor, k: Tensor, v: Tensor, *_: Tensor, causal: bool) -> Tensor:
-    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
+    only_cudnn = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION)
+    with only_cudnn if q.is_cuda and torch.version.cuda else contextlib.nullcontext():
         return functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
 
 
