@@ -122,7 +122,7 @@ def lower(
         while thrift is not None:
             context = Context(machine, options, guards, program, kernel.thread, kernel.threads, thrift)
             try:
-                kernels.append(_launchable(_run(order, kernel, context, observe), context))
+                kernels.append(launchable(_run(order, kernel, context, observe), context))
                 break
             except ResourceError:
                 thrift = _thriftier(context)
@@ -160,7 +160,7 @@ def _thriftier(context: Context) -> Thrift | None:
     return leaner if context.deepest_ring > 1 else None
 
 
-def _launchable(kernel: Kernel, context: Context) -> ThreadKernel:
+def launchable(kernel: Kernel, context: Context) -> ThreadKernel:
     """Collects the kernel's arguments, and puts its launch plan in terms of the program's own."""
     everything = list(walk.statements(kernel.body))
     operands = [operand for stmt in everything if isinstance(stmt, Issue) for operand in stmt.operands]

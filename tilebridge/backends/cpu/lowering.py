@@ -12,10 +12,9 @@ from tilebridge.backends.cpu.memory import flatten, legalise_atomics
 from tilebridge.backends.cpu.threads import split_threads
 from tilebridge.backends.cpu.toolchain import Host
 from tilebridge.backends.cpu.vectorise import vectorise
-from tilebridge.core.effects import Mode, accesses
 from tilebridge.core.errors import ResourceError
-from tilebridge.core.ir import Buffer, Guards, Kernel, Lowered, Program, Space, ThreadKernel, Var, walk
-from tilebridge.core.lowering import ordered
+from tilebridge.core.ir import Guards, Kernel, Lowered, Program, Space, ThreadKernel, walk
+from tilebridge.core.lowering import launchable, ordered
 from tilebridge.core.options import Options
 from tilebridge.core.passes.context import Context
 from tilebridge.core.passes.interface import Pass, Phase
@@ -44,18 +43,14 @@ def lower(target: Target, host: Host, program: Program, options: Options, guards
             start = time.perf_counter()
             kernel = each.run(kernel, context)
             registry.hook.tilebridge_after_pass(name=each.name, kernel=kernel, seconds=time.perf_counter() - start)
-        kernels.append(_launchable(kernel, context))
+        kernels.append(_with_arena(kernel, context))
         notes += context.notes
     return Lowered(program, guards, tuple(kernels), tuple(notes))
 
 
-def _launchable(kernel: Kernel, context: Context) -> ThreadKernel:
-    buffers = list(dict.fromkeys(buffer.storage for buffer in walk.buffers(kernel.body)))
-    tensors = [buffer for buffer in buffers if buffer.space is Space.GLOBAL]
-    bound = {*kernel.blocks, *(var for stmt in walk.statements(kernel.body) for var in walk.bound(stmt))}
-    scalars = sorted(walk.used(kernel.body) - bound, key=lambda var: var.order)
+def _with_arena(kernel: Kernel, context: Context) -> ThreadKernel:
     offsets, size = {}, 0
-    for buffer in buffers:
+    for buffer in dict.fromkeys(buffer.storage for buffer in walk.buffers(kernel.body)):
         if buffer.space is not Space.GLOBAL and buffer.size * buffer.dtype.bytes > _LARGEST_ON_STACK:
             offsets[buffer] = size
             # One line more, so that equal tiles do not fall on the same sets of the cache.
@@ -63,25 +58,4 @@ def _launchable(kernel: Kernel, context: Context) -> ThreadKernel:
     if size > context.target.shared_bytes:
         message = f"a block's buffers take {size} bytes, and cpu allows {context.target.shared_bytes}"
         raise ResourceError(message, kernel.span, "Use smaller tiles.")
-
-    arguments: list[Buffer | Var] = [*tensors, *scalars]
-
-    def origin(item: Buffer | Var) -> Buffer | Var:
-        return origin(context.origins[item]) if item in context.origins else item
-
-    return ThreadKernel(
-        name=kernel.name,
-        arguments=tuple(arguments),
-        origins={item: origin(item) for item in arguments},
-        written=frozenset(a.buffer.storage for a in accesses(kernel.body) if a.mode is not Mode.READ) & set(tensors),
-        grid=tuple(map(context.at_launch, kernel.grid)),
-        units=context.units,
-        blocks=kernel.blocks,
-        threads=kernel.threads,
-        thread=kernel.thread,
-        wave=context.wave,
-        body=kernel.body,
-        shared=offsets,
-        shared_bytes=size,
-        span=kernel.span,
-    )
+    return dataclasses.replace(launchable(kernel, context), shared=offsets, shared_bytes=size)
