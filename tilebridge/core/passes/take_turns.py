@@ -2,8 +2,8 @@
 
 Left alone the groups keep step: they queue for the matrix units together, and then for the arithmetic units. Each group
 waits at a named barrier of its own before it issues, and arrives at the next group's afterwards. That cannot hang. The
-loop has no other barrier, and a group that has passed the turn on finishes its iteration, and releases every slot,
-without needing the turn again.
+loop has no other barrier and takes one slot of each ring, and a group that has passed the turn on finishes its
+iteration, and releases every slot, without needing the turn again.
 """
 
 from __future__ import annotations
