@@ -29,7 +29,7 @@ from tilebridge.core.ir.scheduled import Await, BulkCopy, PlannedGemm, RingOp, S
 from tilebridge.core.loops import counter
 from tilebridge.core.occupancy import footprint
 from tilebridge.core.passes.context import Context
-from tilebridge.core.passes.infer_layouts import has_side_effects
+from tilebridge.core.passes.divergence import has_side_effects
 
 PER_THREAD = "per thread"
 

@@ -16,7 +16,10 @@ _ALWAYS = (-1, sys.maxsize)
 
 
 def lifetimes(body: Body, space: Space, context: Context) -> dict[Buffer, Interval]:
-    """A buffer used in a loop lives throughout it, unless it is transient. A producer's ring lives from the start."""
+    """A buffer used in a loop lives throughout it, unless it is transient and that loop is the first to use it.
+
+    A producer's ring lives from the start.
+    """
     found: dict[Buffer, Interval] = {}
     clock = itertools.count()
 
@@ -37,7 +40,8 @@ def lifetimes(body: Body, space: Space, context: Context) -> dict[Buffer, Interv
         used = own.union(*(visit(inner) for nested in walk.bodies(stmt) for inner in nested))
         end = next(clock)
         repeats = isinstance(stmt, For | While) and not isinstance(stmt, BlockLoop)
-        for buffer in used if isinstance(stmt, Parallel) else own | (used - context.transient) if repeats else own:
+        lasting = {b for b in used - own if b not in context.transient or found[b][0] < start} if repeats else set()
+        for buffer in used if isinstance(stmt, Parallel) else own | lasting:
             widen(buffer, (start, end))
         for buffer in own if isinstance(stmt, BulkCopy) and context.is_persistent else ():
             widen(buffer, _ALWAYS)  # A store may still be reading when the next tile begins.

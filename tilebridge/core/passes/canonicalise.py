@@ -43,6 +43,7 @@ from tilebridge.core.passes.context import Context
 from tilebridge.core.passes.mark_lockstep import mark_lockstep
 from tilebridge.core.passes.resolve_views import move_resized_views, resolve_views
 from tilebridge.core.passes.separate_points import separate_points
+from tilebridge.core.passes.slice_gemms import slice_gemms
 
 _POINTS_PER_THREAD = 4
 """Of each pass over a loop of dynamic extent: one vector of 32-bit elements."""
@@ -66,7 +67,7 @@ def canonicalise(kernel: Kernel, context: Context) -> Kernel:
                 return (While(TRUE, (leave, *stmt.body), span=stmt.span),)
         return None
 
-    body = walk.transform(move_resized_views(kernel.body, context), change)
+    body = walk.transform(slice_gemms(move_resized_views(kernel.body, context), context), change)
     body = separate_points(resolve_views(body, context), context)
     return dataclasses.replace(kernel, body=walk.transform(body, lambda stmt: mark_lockstep(stmt, context)))
 

@@ -27,6 +27,8 @@ class Thrift:
     staged_stores: bool = True
     staged_loads: bool = True
     fewer_stages: int = 0
+    window: int = 1 << 40
+    """The most bytes that one exchange between threads may take. Larger ones go in several rounds."""
 
 
 @dataclass
@@ -66,6 +68,8 @@ class Context:
     is_persistent: bool = False
     has_staged_stores: bool = False
     has_staged_loads: bool = False
+    largest_exchange: int = 0
+    """In bytes, as if it went in one round."""
     _flat: dict[Buffer, Buffer] = field(default_factory=dict)
     _effects: dict[Stmt, Effects] = field(default_factory=dict)
 
@@ -95,6 +99,11 @@ class Context:
         self.own_buffers.add(buffer)
         self.transient.add(buffer)
         return buffer
+
+    def fits_window(self, size: int) -> bool:
+        """Whether threads may exchange so many bytes through shared memory in one round."""
+        self.largest_exchange = max(self.largest_exchange, size)
+        return size <= self.thrift.window
 
     def origin(self, buffer: Buffer) -> Buffer | Var:
         return self.origins.get(buffer.storage, buffer.storage)

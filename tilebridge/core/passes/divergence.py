@@ -8,6 +8,7 @@ from tilebridge.core.effects import Mode, accesses, declared
 from tilebridge.core.errors import ProgramError
 from tilebridge.core.ir import (
     TILE_STATEMENTS,
+    Atomic,
     Body,
     Break,
     Buffer,
@@ -18,6 +19,7 @@ from tilebridge.core.ir import (
     Kernel,
     Let,
     Parallel,
+    Print,
     Return,
     Space,
     Stmt,
@@ -26,6 +28,7 @@ from tilebridge.core.ir import (
     While,
     walk,
 )
+from tilebridge.core.ir.foreign import Foreign
 from tilebridge.core.ir.scheduled import RingOp
 from tilebridge.core.passes.context import Context
 
@@ -45,6 +48,16 @@ def exits(body: Body) -> list[Stmt]:
 def _inner_exits(stmt: Stmt) -> tuple[Stmt, ...]:
     inner = [exit_ for nested in walk.bodies(stmt) for exit_ in exits(nested)]
     return tuple(exit_ for exit_ in inner if isinstance(exit_, Return) or not isinstance(stmt, For | While))
+
+
+def has_side_effects(loop: Parallel) -> bool:
+    """Whether the loop does more than write fragments, so that only one replica of each point may run."""
+    return any(
+        isinstance(stmt, Atomic | Print)
+        or (isinstance(stmt, Foreign) and not stmt.pure)
+        or (isinstance(stmt, Store) and stmt.buffer.space is not Space.FRAGMENT)
+        for stmt in walk.statements(loop.body)
+    )
 
 
 def has_thread_slots(loop: Parallel, thread: Var) -> bool:

@@ -33,8 +33,7 @@ from tilebridge.core.ir.scheduled import Await, Background, BlockLoop, BulkCopy,
 from tilebridge.core.layout import Axis, Layout
 from tilebridge.core.layout_rules import Placement
 from tilebridge.core.passes.context import Context
-from tilebridge.core.passes.divergence import Divergence, has_thread_slots
-from tilebridge.core.passes.infer_layouts import has_side_effects
+from tilebridge.core.passes.divergence import Divergence, has_side_effects, has_thread_slots
 from tilebridge.core.passes.vectorise import MEMORY, Group, can_group, gains_vectors
 
 _GROUP = 32

@@ -223,12 +223,12 @@ class _Cutter:
         values: dict[Var, Buffer] = {}
         result = []
         for place, phase in enumerate(phases):
-            change = _PerPoint({var: buffer[position] for var, buffer in values.items()}, arrays, position)
+            change = PerPoint({var: buffer[position] for var, buffer in values.items()}, arrays, position)
             later = walk.used(stmt for rest in phases[place + 1 :] for stmt in rest)
             simple = [stmt for stmt in walk.statements(phase) if not walk.bodies(stmt)]
             values.update((var, held(var)) for stmt in simple for var in walk.bound(stmt) if var in later)
 
-            def keep(stmt: Stmt, change: _PerPoint = change) -> Body:
+            def keep(stmt: Stmt, change: PerPoint = change) -> Body:
                 kept = [Store(values[var], position, var, span=span) for var in walk.bound(stmt) if var in values]
                 return (change.statement(stmt), *kept)
 
@@ -236,7 +236,9 @@ class _Cutter:
         return tuple(result)
 
 
-class _PerPoint(walk.Substitution):
+class PerPoint(walk.Substitution):
+    """Also replaces local buffers with `arrays`, in which each point has its own at `position`."""
+
     def __init__(self, values: dict[Var, Expr], arrays: dict[Buffer, Buffer], position: tuple[Expr, ...]) -> None:
         super().__init__(values)
         self.arrays = arrays
