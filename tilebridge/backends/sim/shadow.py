@@ -6,6 +6,8 @@ write: stores of the same value by other threads, which are no race.
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -28,6 +30,13 @@ _BYPASSED = 1 << 34
 _TIME_SHIFT = 35
 
 
+def _unchanged(access: Access, old: Array | None, new: Array | None, cells: int) -> Array:
+    """Which cells a write is sure to leave as they are. One in the background may land after another."""
+    if old is None or new is None or access.kind.background:
+        return np.zeros(cells, bool)
+    return np.asarray((old.view(np.uint8) == new.view(np.uint8)).reshape(cells, -1).all(axis=1))
+
+
 class Shadow:
     def __init__(self, size: int, shared: bool, reused: bool = False) -> None:
         """`reused` says that several shared buffers take turns in the same bytes."""
@@ -45,13 +54,15 @@ class Shadow:
         entry = Entry(time, access.size, places, access.agents, completed)
         cells, ratio = self._cells.at(places, access.size), self._cells.per_piece(access.size)
         stamps = self._stamps.values[cells]
-        twins = self._check_last_write(batch, access, cells, stamps, old, new)
+        unchanged = functools.partial(_unchanged, access, old, new, len(cells))
+        twins = self._check_last_write(batch, access, cells, stamps, None if new is None else unchanged)
         if self._shared:
             self._check_initialised(batch, access, cells, stamps != 0)
         if new is not None:
-            self._write(batch, access, entry, cells, twins, new)
+            self._write(batch, access, entry, cells, twins, new, unchanged)
             return entry
-        self._check_logs(batch, access, cells, None)
+        for kind in self._logs:
+            self._check_log(batch, access, kind, cells, None)
         self._log(access.kind).add(batch, entry, cells)
         if access.kind.writes and self._shared:
             self._stamps.values[cells] = np.maximum(stamps, 1)
@@ -97,7 +108,7 @@ class Shadow:
             raise UninitializedRead(f"{subject} finds nothing written there", batch.span, hint)
 
     def _check_last_write(
-        self, batch: Batch, access: Access, cells: Array, stamps: Array, old: Array | None, new: Array | None
+        self, batch: Batch, access: Access, cells: Array, stamps: Array, unchanged: Callable[[], Array] | None
     ) -> Array | None:
         """Gives, for a plain write, the cells where it is a twin."""
         latest, flags = int(stamps.max()) >> _TIME_SHIFT, int(np.bitwise_or.reduce(stamps))
@@ -109,10 +120,9 @@ class Shadow:
         seen = batch.ordering.has_seen(threads, agents, times)
         if flags & _PENDING:
             seen &= stamps & _PENDING == 0
-        if old is not None and new is not None:
-            if not access.kind.background and not seen.all():
-                unchanged = (old.view(np.uint8) == new.view(np.uint8)).reshape(len(cells), -1).all(axis=1)
-                twins = ~seen & unchanged & (stamps & (_PENDING | _BYPASSED) == 0)
+        if unchanged is not None:
+            if not seen.all():
+                twins = ~seen & unchanged() & (stamps & (_PENDING | _BYPASSED) == 0)
                 seen |= twins
         elif WRITE in self._logs and not seen.all():
             seen[~seen] = self._logs[WRITE].has_any_seen(batch, threads[~seen], cells[~seen])
@@ -129,26 +139,37 @@ class Shadow:
                 raise unfenced(batch, access, cell // ratio, int(agents[cell]), int(times[cell]))
         return twins
 
-    def _check_logs(self, batch: Batch, access: Access, cells: Array, positions: Array | None) -> None:
+    def _check_log(self, batch: Batch, access: Access, kind: Kind, cells: Array, positions: Array | None) -> None:
         """`positions` says where in the whole access each of the `cells` is, if they are not all of them."""
-        for kind, log in self._logs.items():
-            atomic = bool(kind.scope and access.kind.scope)
-            if not access.kind.writes and not (kind.writes and kind.scope):
-                continue
-            if atomic and (self._shared or Scope.BLOCK not in (kind.scope, access.kind.scope)):
-                continue
-            pieces = (np.arange(len(cells)) if positions is None else positions) // self._cells.per_piece(access.size)
-            log.check(batch, access, cells, pieces, across_blocks=atomic)
+        atomic = bool(kind.scope and access.kind.scope)
+        if not access.kind.writes and not (kind.writes and kind.scope):
+            return
+        if atomic and (self._shared or Scope.BLOCK not in (kind.scope, access.kind.scope)):
+            return
+        pieces = (np.arange(len(cells)) if positions is None else positions) // self._cells.per_piece(access.size)
+        self._logs[kind].check(batch, access, cells, pieces, across_blocks=atomic)
 
-    def _write(self, batch: Batch, access: Access, entry: Entry, cells: Array, twins: Array | None, new: Array) -> None:
+    def _write(
+        self,
+        batch: Batch,
+        access: Access,
+        entry: Entry,
+        cells: Array,
+        twins: Array | None,
+        new: Array,
+        unchanged: Callable[[], Array],
+    ) -> None:
         ratio = self._cells.per_piece(access.size)
         flags = _PENDING * access.pending | _BYPASSED * access.kind.bypasses | entry.time << _TIME_SHIFT
         stamps = np.repeat(access.agents | flags, ratio)
         positions = None if twins is None else (~twins).nonzero()[0]
         changed = cells if positions is None else cells[positions]
-        self._check_logs(batch, access, changed, positions)
-        for log in self._logs.values():
-            log.clear(changed)
+        for kind, log in self._logs.items():
+            # Twins stand until the value changes, whoever stores it again.
+            ending = (~unchanged()).nonzero()[0] if kind == WRITE else positions
+            ended = cells if ending is None else cells[ending]
+            self._check_log(batch, access, kind, ended, ending)
+            log.clear(ended)
         self._stamps.values[changed] = stamps if positions is None else stamps[positions]
         losers = np.flatnonzero(self._stamps.values[cells] != stamps)
         if not len(losers):
