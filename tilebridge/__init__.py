@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from tilebridge.compat import imports as _imports
+from tilebridge.core import forks as _forks
 
 if TYPE_CHECKING:
     from tilebridge.core.errors import TileError
@@ -61,12 +62,17 @@ _SUBMODULES = ("autotuner", "language", "layout", "math", "plugins", "profiler",
 _imports.serve_paths()
 
 
+@_forks.shielded()
+def _import(module: str) -> object:
+    return importlib.import_module(f"{__name__}.{module}")
+
+
 def __getattr__(name: str) -> object:
     if name in _SUBMODULES or name in _imports.PACKAGES:
-        return importlib.import_module(f"{__name__}.{name}")
+        return _import(name)
     for home, names in _HOMES.items():
         if name in names:
-            return globals().setdefault(name, getattr(importlib.import_module(f"{__name__}.{home}"), name))
+            return globals().setdefault(name, getattr(_import(home), name))
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 import difflib
 import functools
 import os
-import threading
 import warnings
 from collections.abc import Callable, Iterable
 from types import ModuleType
@@ -16,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import pluggy
 
+from tilebridge.core import forks
 from tilebridge.core.errors import TargetError, TileError
 from tilebridge.core.target import Machine, Target
 from tilebridge.plugins import hooks
@@ -62,7 +62,7 @@ class Registry:
         """`entry_points` stands in for those of the installed packages."""
         self._manager = pluggy.PluginManager(GROUP)
         self._manager.add_hookspecs(hooks)
-        self._lock = threading.RLock()
+        self._lock = forks.lock()
         self._waiting = None if entry_points is None else list(entry_points)
         self._versions: dict[str, str] = {}
         """Of each plugin that is not our own."""
@@ -83,6 +83,7 @@ class Registry:
         self._load(_is_eager)
         return _Hooks(self._call)
 
+    @forks.shielded()
     def _call(self, hook: str, **arguments: Any) -> Any:
         subject = arguments["device"].target if "device" in arguments else arguments.get("target")
         backend = subject.backend if subject else arguments.get("backend")
@@ -103,7 +104,7 @@ class Registry:
         assert name
         if self._is_blocked(name):
             return name
-        with self._lock:
+        with forks.shielded(), self._lock:
             if name in self._by_hand:
                 self.unregister(name)
             # No file vouches for an object made at run time, so its kernels are cached for this registration alone.
@@ -113,7 +114,7 @@ class Registry:
         return name
 
     def unregister(self, name: str) -> None:
-        with self._lock:
+        with forks.shielded(), self._lock:
             self._remove(name)
         self._changed()
 
@@ -175,7 +176,7 @@ class Registry:
 
     def _unloaded(self) -> list[EntryPoint]:
         """Our own come first, so that no other is imported for a job that they can do."""
-        with self._lock:
+        with forks.shielded(), self._lock:
             if self._waiting is None:
                 from importlib.metadata import entry_points
 
@@ -183,7 +184,7 @@ class Registry:
             return [point for point in self._waiting if not self._is_blocked(point.name)]
 
     def _load(self, wanted: Callable[[str], bool]) -> None:
-        with self._lock:
+        with forks.shielded(), self._lock:
             for point in self._unloaded():
                 if not wanted(point.name) or not any(point is other for other in self._waiting or ()):
                     continue
@@ -232,7 +233,7 @@ class Registry:
     def backends(self) -> list[str]:
         """The names of all backends, our own first. Imports none that its entry point names."""
         self._load(_is_eager)
-        with self._lock:
+        with forks.shielded(), self._lock:
             waiting = [point for point in self._unloaded() if point.name.startswith(_BACKEND)]
             found = [(not _is_ours(point), point.name.removeprefix(_BACKEND)) for point in waiting]
             found += [(name in self._versions, each) for name, own in self._backends.items() for each in own]
@@ -298,7 +299,7 @@ class Registry:
         raise TargetError(f"unknown target {name!r}", hint=f"{guess}The targets are {', '.join(known) or 'none'}.")
 
     def machine(self, target: Target) -> Machine:
-        with self._lock:
+        with forks.shielded(), self._lock:
             self._load_backend(target.backend)
             if target not in self._machines:
                 hook = self.hook
@@ -315,7 +316,7 @@ class Registry:
         """Those that plugins add for a target. A plugin whose passes have no place in the order is left out."""
         self._load_backend(target.backend)
         found: list[Pass] = []
-        with self._lock:
+        with forks.shielded(), self._lock:
             givers = self._manager.hook.tilebridge_passes.get_hookimpls()
             for giver in sorted(givers, key=lambda each: (not self._backends[each.plugin_name], each.plugin_name)):
                 name = giver.plugin_name
@@ -339,7 +340,7 @@ class Registry:
     def fingerprint(self, target: Target) -> list[str]:
         """Changes when a plugin that can affect this target's code is edited or upgraded, and so for our own source."""
         self._load_backend(target.backend)
-        with self._lock:
+        with forks.shielded(), self._lock:
             names = [name for name in self._versions if self._serves(name, target.backend)]
             giving = {name for name in names if hasattr(self._manager.get_plugin(name), "tilebridge_passes")}
             marks = [

@@ -1,4 +1,4 @@
-"""`Memory` and `Timer` for a backend whose driver has the usual calls for allocations, copies and events."""
+"""`Memory`, `Timer` and loaded modules for a backend whose driver has the usual calls."""
 
 from __future__ import annotations
 
@@ -6,10 +6,15 @@ import abc
 import contextlib
 import functools
 import weakref
+from dataclasses import dataclass
 from typing import Any
 
-from tilebridge.core.errors import TargetError
+from tilebridge.core import forks
+from tilebridge.core.errors import TargetError, TileError
 from tilebridge.plugins.devices import Allocation, Device
+
+_UNLOADED_TOGETHER = 16
+"""Unloading waits for the device, so it is done seldom."""
 
 
 class Driver(abc.ABC):
@@ -26,6 +31,9 @@ class Driver(abc.ABC):
     record_event: str  # event, stream
     await_event: str  # event
     milliseconds: str  # start, end
+    load_module: str  # image
+    unload_module: str  # module
+    capture_status: str  # stream. It gives 0 unless a graph is being captured there.
 
     def __init__(self, device: Device) -> None:
         self.ordinal = device.place.ordinal
@@ -41,6 +49,13 @@ class Driver(abc.ABC):
     @abc.abstractmethod
     def cache_bytes(self) -> int:
         """The size of the device's last-level cache."""
+
+    def is_capturing(self, stream: int) -> bool:
+        """True also where the driver cannot tell. No graph is captured on the default stream."""
+        try:
+            return bool(stream and self.call(self.capture_status, stream))
+        except TargetError:
+            return True
 
 
 class _Handle:
@@ -111,3 +126,54 @@ class EventTimer:
         filler, size = self._filler
         with self.driver.current():
             self.driver.call(self.driver.fill_words, filler.address, 0, size // 4, stream)
+
+
+class Module:
+    """A loaded binary. It stays loaded while this object lives, so each launch that needs it must hold it."""
+
+    def __init__(self, driver: Driver, value: Any) -> None:
+        self.driver, self.value = driver, value
+        self.is_captured = False
+
+    def before_launch(self, stream: int) -> None:
+        """A graph may outlive every object of ours, so a module that was captured in one stays for good."""
+        if not self.is_captured and self.driver.is_capturing(stream):
+            self.is_captured = True
+            _captured.append(self)
+
+
+@dataclass
+class _Loaded:
+    value: Any
+    image: bytes
+    """A driver may read it long after loading."""
+    user: weakref.ref[Module]
+
+
+_captured: list[Module] = []
+_loaded: dict[tuple[type[Driver], int], dict[bytes, _Loaded]] = {}
+_loading = forks.lock()
+
+
+def load_module(driver: Driver, image: bytes, stream: int) -> Module:
+    """Equal images share a module. `stream` is the one that the caller works on.
+
+    Only a later load unloads those that are no longer held. So the garbage collector never calls the driver, which
+    could be in the middle of a capture or shut down.
+    """
+    with _loading, driver.current():
+        modules = _loaded.setdefault((type(driver), driver.ordinal), {})
+        if known := modules.get(image):
+            module = known.user() or Module(driver, known.value)
+            known.user = weakref.ref(module)
+            return module
+        unused = [each for each in modules.values() if each.user() is None]
+        if len(unused) >= _UNLOADED_TOGETHER and not driver.is_capturing(stream):
+            with contextlib.suppress(TileError):
+                # This waits for launches in flight. Synchronising the device would also end another thread's capture.
+                driver.call(driver.free, driver.call(driver.allocate, 1))
+                for each in unused:
+                    driver.call(driver.unload_module, modules.pop(each.image).value)
+        module = Module(driver, driver.call(driver.load_module, image))
+        modules[image] = _Loaded(module.value, image, weakref.ref(module))
+        return module

@@ -9,12 +9,12 @@ import hashlib
 import inspect
 import itertools
 import json
-import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from tilebridge.core import forks
 from tilebridge.core.errors import ArgumentError, TileError
 from tilebridge.plugins.templates import TensorType
 from tilebridge.runtime import arrays, destinations, pytorch
@@ -34,7 +34,7 @@ Configs: TypeAlias = Sequence[Config] | Mapping[str, Sequence[Any]] | Callable[.
 FORMAT = 1
 _PASS_CONFIGS = "pass_configs"
 _given_inputs: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("autotune inputs", default=None)
-_tuning = threading.RLock()
+_tuning = forks.lock()
 """Two searches at once would time each other."""
 
 

@@ -23,7 +23,8 @@ from tilebridge.runtime.memo import remember
 KERNEL, TUNING, DRAFT = ".kernel", ".tuning", ".tmp"
 _OURS = re.compile(r"[0-9a-f]{64}\.(kernel|tuning)(\.[0-9a-f]{16}\.tmp)?")
 _ABANDONED_SECONDS = 3600
-_IN_MEMORY = 512
+_IN_MEMORY = 64
+"""Each also keeps its binary loaded on the devices where it ran."""
 
 
 class Entry(NamedTuple):

@@ -6,9 +6,9 @@ import dataclasses
 import functools
 import hashlib
 import json
-import threading
 from typing import Any
 
+from tilebridge.core import forks
 from tilebridge.core.errors import ProgramError, TargetError
 from tilebridge.core.ir import Guards, Kernel, Lowered, Program
 from tilebridge.core.ir.walk import buffers, statements
@@ -19,7 +19,7 @@ from tilebridge.runtime.artifacts import Artifact
 from tilebridge.runtime.cache import cache
 
 # The passes are Python and gain nothing from threads. The device's compiler runs outside this lock.
-_passes_lock = threading.RLock()
+_passes_lock = forks.lock()
 
 
 def to_program(source: object) -> Program:
@@ -46,7 +46,7 @@ class Compiler:
         self._lowered: dict[tuple[Target, Guards], Lowered] = {}
 
     def lower(self, target: Target, guards: Guards) -> Lowered:
-        with _passes_lock:
+        with forks.shielded(), _passes_lock:
             if (target, guards) not in self._lowered:
                 machine, hook = registry.machine(target), registry.hook
                 lowered = hook.tilebridge_lower(
@@ -61,10 +61,11 @@ class Compiler:
             return self._lowered[target, guards]
 
     def source(self, target: Target, guards: Guards) -> str:
-        with _passes_lock:
+        with forks.shielded(), _passes_lock:
             lowered = self.lower(target, guards)
             return str(required("tilebridge_emit", target, target=target, lowered=lowered, options=self.options))
 
+    @forks.shielded()
     def build(self, target: Target, guards: Guards, hardware: Target) -> Artifact:
         """The code for `target`, compiled for `hardware`, which is the same or one that also runs it."""
         key = self._key(target, guards, hardware)

@@ -12,6 +12,7 @@ import struct
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from tilebridge.core import forks
 from tilebridge.core.ir import Guards
 from tilebridge.plugins.devices import HOST, Device, Launch
 from tilebridge.runtime import destinations, pytorch
@@ -37,6 +38,7 @@ def tensor_key(name: str) -> str:
 class Site:
     """The calls whose arguments differ only in their addresses, and in scalars that shape no buffer."""
 
+    @forks.shielded()
     def __init__(self, owner: Dispatcher, views: Mapping[int, View], scalars: Mapping[int, int | float]) -> None:
         signature = self.signature = owner.signature
         self.find_variant = owner.find_variant

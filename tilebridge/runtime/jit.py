@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, overload
 
+from tilebridge.core import forks
 from tilebridge.core.errors import ArgumentError, Span
 from tilebridge.core.ir import Program
 from tilebridge.core.options import Options
@@ -79,6 +80,7 @@ class JITFunction:
         vars(other).pop("read", None)
         return other
 
+    @forks.shielded()
     def trace(self, /, *args: Any, **kwargs: Any) -> Program:
         """The program for these arguments. A function that takes tensors also takes their named sizes instead."""
         if self.template is None:
@@ -188,6 +190,7 @@ class JITFunction:
             return made, values
         return remember(self._made, quick_key, made), values
 
+    @forks.shielded()
     def _specialize(self, types: Mapping[str, Any], target: str | None) -> Made:
         assert self.template
         kernel = JITKernel(with_outputs(self.template.specialize(types, {}), self.out_idx), target, self.options)

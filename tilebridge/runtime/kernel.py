@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tilebridge.core import forks
 from tilebridge.core.errors import ArgumentError, ProgramError
 from tilebridge.core.ir import Buffer, Guards, Note, Program
 from tilebridge.core.options import Options
@@ -111,6 +112,7 @@ class JITKernel(Kernel):
     latency: float | None = None
     ref_latency: float | None = None
 
+    @forks.shielded()
     def __init__(self, program: Program, target: str | None, options: Options) -> None:
         if isinstance(program, Configured):
             flags = [flag for flag in program.compile_flags if flag not in options.compile_flags]
@@ -124,7 +126,8 @@ class JITKernel(Kernel):
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(repr((self.compiler.text, self.options, self.target)).encode()).hexdigest()
+        with forks.shielded():
+            return hashlib.sha256(repr((self.compiler.text, self.options, self.target)).encode()).hexdigest()
 
     @property
     def out_idx(self) -> list[int]:

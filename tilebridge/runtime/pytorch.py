@@ -12,12 +12,12 @@ import itertools
 import operator
 import re
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from tilebridge.core import forks
 from tilebridge.core.ir.dtypes import boolean
 from tilebridge.plugins.devices import HOST
 from tilebridge.plugins.templates import TensorType
@@ -35,7 +35,7 @@ _owners: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 _made = SimpleNamespace()
 """The kernels that traced factories gave, by handle. Dynamo would take a dictionary's content as it first saw it."""
 _operators: dict[str, Any] = {}
-_lock = threading.Lock()
+_lock = forks.lock()
 
 
 def is_traced() -> bool:

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from tilebridge.core import forks
 from tilebridge.core.errors import ResourceError, Span
 from tilebridge.core.ir import Buffer, Guards, Note
 from tilebridge.core.target import Target
@@ -43,6 +44,7 @@ class Variant:
         self.guards = guards
         self.device = device
         self.hardware = device.target if device else self.target
+        self._launchers: Sequence[Launcher] = ()
 
     @property
     def compiler(self) -> Compiler:
@@ -78,8 +80,8 @@ class Variant:
         pairs = zip(self.artifact.kernels, self.artifact.binary.functions, strict=True)
         return [(plan.name, plan.entry.threads, plan.entry.shared_bytes, function) for plan, function in pairs]
 
-    @functools.cached_property
-    def _launchers(self) -> Sequence[Launcher]:
+    @forks.shielded()
+    def _load(self) -> Sequence[Launcher]:
         assert self.device
         artifact, device = self.artifact, self.device
         loaded = _loaded.setdefault(artifact, {})
@@ -92,6 +94,7 @@ class Variant:
     def bind(self, slots: Sequence[Any]) -> Launch:
         """The launches of one call."""
         launches = []
+        self._launchers = self._launchers or self._load()
         for plan, launcher in zip(self.artifact.kernels, self._launchers, strict=True):
             x, y, z = plan.grid.function(slots)
             if x < 1 or y < 1 or z < 1:

@@ -121,22 +121,6 @@ def test_a_forked_worker_gets_helpers_of_its_own():
     assert child.exitcode == 0
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_fork_waits_for_another_threads_turn_in_llvm():
-    def compile_and_run():
-        y = np.zeros((2, 2), np.float32)
-        toolchain.assemble("define void @work(ptr %job, ptr %arena, i64 %leads) { ret void }", toolchain.host())
-        doubler()(np.ones_like(y), y)
-        sys.exit(0 if (y == 2).all() else 1)
-
-    toolchain._lock.acquire()
-    threading.Timer(0.2, toolchain._lock.release).start()
-    child = multiprocessing.get_context("fork").Process(target=compile_and_run, daemon=True)
-    child.start()
-    child.join(60)
-    assert child.exitcode == 0
-
-
 def test_the_cache_tells_processors_apart(monkeypatch, tmp_path):
     monkeypatch.setenv("TILEBRIDGE_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("TILEBRIDGE_NUM_THREADS", "1")

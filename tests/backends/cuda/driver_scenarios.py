@@ -150,6 +150,37 @@ def a_fault_is_reported_once(library):
     assert len(fake.launches) == 1
 
 
+def unused_modules_are_unloaded(library):
+    from tilebridge.backends.cuda import launch
+
+    fake = FakeDriver(library)
+    kernel, a = planned(fake, "cuda"), matrix(8)
+    artifact, device = kernel.variant.artifact, registry.devices("cuda")[0]
+    fake.argument_sizes = ()
+
+    def once(number, stream=0):
+        entry = launch.Entry("main", 32, 0, ())
+        (launcher,) = launch.load(device, artifact.binary.image + bytes(number), [entry])
+        (queue := launcher((1, 1, 1), []))(stream)
+        return queue
+
+    kernel(a, 1.0, 1)
+    held = once(1, stream=7)
+    fake.capturing.add(7)
+    launch.current_stream = lambda _: 7
+    once(2, stream=7)
+    for number in range(3, 40):
+        once(number)
+    assert all(fake.modules)
+    fake.capturing.clear()
+    for number in range(40, 200):
+        once(number, stream=7 * (number % 2))
+    assert all(fake.modules[:3]) and sum(map(bool, fake.modules)) <= 3 + 17
+    held(0), kernel(a, 1.0, 1)
+    assert [each.function.module for each in fake.launches[-2:]] == [2, 1]
+    assert fake.launches[1].stream == 7
+
+
 def no_device(library):
     fake = FakeDriver(library, ())
     with pytest.raises(TargetError, match=r"(?s)no cuda device.*cuda:sm_90a"):

@@ -49,6 +49,7 @@ class FakeDriver:
         self.thread = _Thread()
         self.modules, self.functions, self.launches, self.maps, self.events = [], [], [], [], []
         self.memory = {}
+        self.capturing, self.running = set(), set()
         self.argument_sizes = ()
         self.failure = 0
         self.clock = 0
@@ -126,7 +127,8 @@ class FakeDriver:
 
     @takes(POINTER(c_void_p), c_void_p, c_char_p, context=True)
     def cuModuleGetFunction(self, function, module, name):
-        self.functions.append(SimpleNamespace(name=name.decode(), context=self.modules[module - 1], shared=48 << 10))
+        context = self.modules[module - 1]
+        self.functions.append(SimpleNamespace(name=name.decode(), module=module, context=context, shared=48 << 10))
         function[0] = len(self.functions)
 
     @takes(c_void_p, c_int, c_int)
@@ -134,15 +136,34 @@ class FakeDriver:
         self.functions[function - 1].shared = value
         return 0 if attribute == 8 else INVALID_VALUE
 
-    @takes(c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_void_p), c_void_p, context=True)
-    def cuLaunchKernel(self, handle, x, y, z, threads, ty, tz, shared, stream, parameters, extra):
-        function = self.functions[handle - 1]
+    @takes(c_char_p, POINTER(c_void_p), c_int, c_uint64, POINTER(c_int))
+    def cuGetProcAddress(self, name, function, version, flags, found):
+        function[0], found[0] = self.resolve(name), 0
+
+    @takes(c_void_p, POINTER(c_int))
+    def cuStreamIsCapturing(self, stream, status):
+        status[0] = stream in self.capturing
+
+    @takes(c_void_p, context=True)
+    def cuModuleUnload(self, module):
+        assert module not in self.running and not self.capturing
+        self.modules[module - 1] = None
+
+    @takes(c_void_p, c_void_p, POINTER(c_void_p), c_void_p, context=True)
+    def cuLaunchKernelEx(self, address, handle, parameters, extra):
+        from cuda.bindings.driver import CUlaunchConfig
+
+        config, function = CUlaunchConfig(address), self.functions[handle - 1]
+        x, y, z, threads, ty, tz = (getattr(config, f"{kind}Dim{axis}") for kind in ("grid", "block") for axis in "XYZ")
+        shared, stream = config.sharedMemBytes, int(config.hStream)
+        assert self.modules[function.module - 1] and not config.numAttrs
+        self.running.add(function.module)
         if function.context != self.thread.contexts[-1]:
             return INVALID_HANDLE
         if shared > function.shared or extra or 0 in (x, y, z):
             return INVALID_VALUE
         arguments = [ctypes.string_at(parameters[at], size) for at, size in enumerate(self.argument_sizes)]
-        launch = SimpleNamespace(grid=(x, y, z), block=(threads, ty, tz), shared=shared, stream=stream or 0)
+        launch = SimpleNamespace(grid=(x, y, z), block=(threads, ty, tz), shared=shared, stream=stream)
         launch.function, launch.arguments = function, arguments
         self.launches.append(launch)
         self.clock += 2
@@ -167,6 +188,7 @@ class FakeDriver:
 
     @takes(c_uint64, context=True)
     def cuMemFree(self, pointer):
+        self.running.clear()
         del self.memory[pointer]
 
     @takes(c_uint64, c_void_p, c_size_t, context=True)

@@ -17,6 +17,7 @@ SCENARIOS = [
     "memory_is_copied_and_freed",
     "events_time_the_launch_alone",
     "a_fault_is_reported_once",
+    "unused_modules_are_unloaded",
     "no_device",
 ]
 

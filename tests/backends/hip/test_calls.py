@@ -105,7 +105,6 @@ def test_the_first_call_of_a_tuned_sum_counts_once(run):
 
 
 def test_a_code_object_is_loaded_once_on_a_device(target, monkeypatch):
-    """Modules are never unloaded, so a program that compiles in a loop would fill the device."""
     monkeypatch.setattr(cache, "enabled", False)
     modules, x = ctypes.c_int.in_dll(harness.library(), "standin_modules"), zeros()
     tilebridge.compile(add)(x, 1)

@@ -8,24 +8,20 @@ from __future__ import annotations
 
 import functools
 import json
-import os
 import re
 import tempfile
-import threading
 from dataclasses import dataclass
 from pathlib import Path
 
 from tilebridge.backends.cpu.bindings import Handle, call, library_files
+from tilebridge.core import forks
 
 BODY = "work"
 """The IR's function `void (ptr job, ptr arena, i64 leads)`."""
 _ENTRY = "tilebridge_entry"
 _KEY, _VALUE, _ADVANCE = range(3)
 # Setting up a target saves and restores LLVM's process-wide options.
-_lock = threading.Lock()
-if hasattr(os, "register_at_fork"):
-    # A child would inherit the lock held, and LLVM half way through another thread's kernel.
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_lock = forks.lock()
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import hashlib
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,15 +14,20 @@ from typing import Any
 import numpy as np
 
 from tilebridge.backends.cuda import driver
+from tilebridge.backends.cuda.memory import CudaDriver
 from tilebridge.core.errors import ResourceError
 from tilebridge.core.ir.dtypes import DTYPES
 from tilebridge.plugins.devices import DESCRIPTOR, POINTER, Device, Entry, Launch, Launcher, TensorMap
+from tilebridge.plugins.drivers import Module, load_module
+from tilebridge.runtime.arrays import current_stream
+from tilebridge.runtime.memo import remember
 
 _SLOT = 8
 # Bulk reductions compute in the map's type. For the types without a name of their own, a map only moves bits.
 _MAP_TYPES = {"float16", "bfloat16", "float32", "float64", "int32", "int64"}
-_modules: dict[tuple[int, bytes], Any] = {}
-"""Each binary is loaded once on a device, and stays: a captured graph may outlive every Python object."""
+_CONFIG = struct.Struct("=7I4xQQI4x")
+"""cuda.h's CUlaunchConfig: the grid, the block, shared bytes, the stream, and the attributes with their count."""
+_WRONG_CONTEXT = ("CUDA_ERROR_INVALID_CONTEXT", "CUDA_ERROR_INVALID_HANDLE")
 
 
 def load(device: Device, image: bytes, entries: Sequence[Entry]) -> list[Launcher]:
@@ -36,14 +40,13 @@ def load(device: Device, image: bytes, entries: Sequence[Entry]) -> list[Launche
             )
     limit = driver.api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     launchers: list[Launcher] = []
-    with driver.current(device.place.ordinal):
-        key = device.place.ordinal, hashlib.sha256(image).digest()
-        module = _modules.get(key) or _modules.setdefault(key, driver.call("cuModuleLoadData", image))
+    module = load_module(CudaDriver(device), image, current_stream(device.place))
+    with module.driver.current():
         for entry in entries:
-            function = driver.call("cuModuleGetFunction", module, entry.symbol.encode())
+            function = driver.call("cuModuleGetFunction", module.value, entry.symbol.encode())
             if entry.shared_bytes:
                 driver.call("cuFuncSetAttribute", function, limit, entry.shared_bytes)
-            launchers.append(_Launcher(device.place.ordinal, function, entry))
+            launchers.append(_Launcher(module, function, entry))
     return launchers
 
 
@@ -88,25 +91,21 @@ def _slot(kind: str) -> tuple[str, Callable[[Any], Any] | None]:
     return "8s", lambda value: np.asarray(value, dtype).tobytes()
 
 
-class _Streams(dict[int, Any]):
-    """The bindings would make an object of an integer handle at each launch."""
-
-    def __missing__(self, handle: int) -> Any:
-        if len(self) > 1024:
-            self.clear()
-        stream = self[handle] = driver.api().CUstream(handle)
-        return stream
-
-
-_streams = _Streams()
+@functools.cache
+def _launch_kernel() -> Callable[..., int]:
+    """cuLaunchKernelEx, for arguments that are converted already. The bindings convert theirs at each call."""
+    flags = driver.api().CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM
+    function = ctypes.CFUNCTYPE(ctypes.c_int)(int(driver.call("cuGetProcAddress", b"cuLaunchKernelEx", 12000, flags)))
+    function.argtypes = None  # type: ignore[assignment]
+    return function
 
 
 class _Launcher:
-    """An argument block is the table of pointers that cuLaunchKernel takes, and then a slot for each value."""
+    """An argument block is the table of pointers that the driver takes, and then a slot for each value."""
 
-    def __init__(self, ordinal: int, function: Any, entry: Entry) -> None:
-        self.ordinal = ordinal
-        self.function = function
+    def __init__(self, module: Module, function: Any, entry: Entry) -> None:
+        self.module, self.ordinal = module, module.driver.ordinal
+        self.function = ctypes.c_void_p.from_param(int(function))
         self.entry = entry
         count = len(entry.types)
         slots = [_slot(kind) for kind in entry.types]
@@ -122,7 +121,7 @@ class _Launcher:
         values = list(arguments)
         size = _SLOT * len(values)
         table = list(range(address + size, address + 2 * size, _SLOT))
-        owned = [block]
+        owned = []
         for position, convert in self.converted:
             values[position] = convert(values[position])
         for position in self.descriptors:
@@ -130,28 +129,30 @@ class _Launcher:
             owned.append(encoded)
             table[position], values[position] = encoded.getPtr(), 0
         self.layout.pack_into(block, 0, *table, *values)
-        return self._launch(grid, address if values else 0, owned)
+        return self._launch(grid, ctypes.byref(block) if values else None, owned)
 
-    def _launch(self, grid: tuple[int, int, int], table: int, owned: object) -> Launch:
-        api, ordinal, function, alone = driver.api(), self.ordinal, self.function, self.alone
-        launch_kernel, threads, shared, (x, y, z) = (
-            api.cuLaunchKernel,
-            self.entry.threads,
-            self.entry.shared_bytes,
-            grid,
-        )
+    def _launch(self, grid: tuple[int, int, int], table: object, owned: object) -> Launch:
+        module, entry, ordinal, alone = self.module, self.entry, self.ordinal, self.alone
+        by_stream: dict[int, Callable[[], int]] = {}
 
-        def launch(stream: int, _owned: object = owned) -> None:
+        def prepare(stream: int, _owned: object = owned) -> Callable[[], int]:
+            config = _CONFIG.pack(*grid, entry.threads, 1, 1, entry.shared_bytes, stream, 0, 0)
+            queue = functools.partial(_launch_kernel(), config, self.function, table, None)
+            return remember(by_stream, stream, queue, 64)
+
+        def launch(stream: int) -> None:
+            if stream:
+                module.before_launch(stream)
+            queue = by_stream.get(stream) or prepare(stream)
             # Asking for the current context costs a tenth of a launch. With one device, a launch in the wrong context
             # or in none fails and does nothing, so it is cheaper to try.
-            if alone or int(api.cuCtxGetCurrent()[1]) == int(driver.context(ordinal)):
-                (status,) = launch_kernel(function, x, y, z, threads, 1, 1, shared, _streams[stream], table, 0)
-                if not status:
+            if alone or int(driver.api().cuCtxGetCurrent()[1]) == int(driver.context(ordinal)):
+                if not (code := queue()):
                     return
-                if status.name not in ("CUDA_ERROR_INVALID_CONTEXT", "CUDA_ERROR_INVALID_HANDLE"):
-                    driver.check(f"launching {self.entry.symbol}", status)
+                if driver.api().CUresult(code).name not in _WRONG_CONTEXT:
+                    driver.check(f"launching {entry.symbol}", driver.api().CUresult(code))
             with driver.current(ordinal):
-                (status,) = launch_kernel(function, x, y, z, threads, 1, 1, shared, _streams[stream], table, 0)
-            driver.check(f"launching {self.entry.symbol}", status)
+                code = queue()
+            driver.check(f"launching {entry.symbol}", driver.api().CUresult(code))
 
         return launch

@@ -1,4 +1,4 @@
-"""CUDA's names for the calls behind device memory and events."""
+"""CUDA's names for the calls behind device memory, events and modules."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ class CudaDriver(drivers.Driver):
     synchronise = "cuCtxSynchronize"
     create_event, destroy_event, record_event = "cuEventCreate", "cuEventDestroy", "cuEventRecord"
     await_event, milliseconds = "cuEventSynchronize", "cuEventElapsedTime"
+    load_module, unload_module, capture_status = "cuModuleLoadData", "cuModuleUnload", "cuStreamIsCapturing"
 
     def call(self, name: str, *arguments: object) -> Any:
         return driver.call(name, *arguments)

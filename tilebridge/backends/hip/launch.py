@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -11,40 +10,31 @@ from typing import Any
 import numpy as np
 
 from tilebridge.backends.hip import driver
+from tilebridge.backends.hip.memory import HipDriver
 from tilebridge.core.errors import ResourceError
 from tilebridge.core.ir.dtypes import DTYPES
 from tilebridge.plugins.devices import POINTER, Device, Entry, Launch, Launcher
+from tilebridge.plugins.drivers import Module, load_module
+from tilebridge.runtime.arrays import current_stream
 
 _MOST_THREADS = (1 << 32) - 1
 """Along the first axis of a grid: a dispatch packet counts threads, not blocks."""
 _HEADER = struct.Struct("=6Q")
 """What `hipModuleLaunchKernel` takes as `extra`: 1, the buffer, 2, the address of its size, and 3. Then the size."""
 
-_images: list[bytes] = []
-"""The runtime may read an image long after loading it, and a captured graph may outlive every kernel object."""
-
-
-@functools.cache
-def _module(ordinal: int, image: bytes) -> Any:
-    """None is ever unloaded, so equal images share one."""
-    _images.append(image)
-    with driver.current(ordinal):
-        return driver.call("hipModuleLoadData", image)
-
 
 def load(device: Device, image: bytes, entries: Sequence[Entry]) -> list[Launcher]:
-    ordinal = device.place.ordinal
-    module = _module(ordinal, image)
-    with driver.current(ordinal):
-        functions = [driver.call("hipModuleGetFunction", module, entry.symbol.encode()) for entry in entries]
-    return [_Launcher(ordinal, function, entry) for function, entry in zip(functions, entries, strict=True)]
+    module = load_module(HipDriver(device), image, current_stream(device.place))
+    with module.driver.current():
+        functions = [driver.call("hipModuleGetFunction", module.value, entry.symbol.encode()) for entry in entries]
+    return [_Launcher(module, function, entry) for function, entry in zip(functions, entries, strict=True)]
 
 
 class _Launcher:
     """Arguments lie as in a C structure. A launch's block is written once and only read afterwards, by any thread."""
 
-    def __init__(self, ordinal: int, function: Any, entry: Entry) -> None:
-        self.ordinal = ordinal
+    def __init__(self, module: Module, function: Any, entry: Entry) -> None:
+        self.module = module
         self.function = function
         self.entry = entry
         fields = [("", np.uint64 if kind == POINTER else DTYPES[kind].numpy) for kind in entry.types]
@@ -65,11 +55,13 @@ class _Launcher:
         _HEADER.pack_into(block, 0, 1, extra + _HEADER.size, 2, extra + _HEADER.size - 8, 3, self.size)
         if arguments:
             np.frombuffer(memoryview(block), self.layout, 1, _HEADER.size)[0] = tuple(arguments)
-        api, ordinal, alone = driver.api(), self.ordinal, self.alone
+        api, module, ordinal, alone = driver.api(), self.module, self.module.driver.ordinal, self.alone
         # LDS is part of the code object, so none is asked for here.
         launch_kernel, fixed = api.hipModuleLaunchKernel, (self.function, *grid, threads, 1, 1, 0)
 
         def launch(stream: int, _owned: object = block) -> None:
+            if stream:
+                module.before_launch(stream)
             if alone or api.hipGetDevice()[1] == ordinal:
                 (status,) = launch_kernel(*fixed, stream, None, extra)
             else:

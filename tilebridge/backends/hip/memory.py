@@ -1,4 +1,4 @@
-"""HIP's names for the calls behind device memory and events."""
+"""HIP's names for the calls behind device memory, events and modules."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ class HipDriver(Driver):
     synchronise = "hipDeviceSynchronize"
     create_event, destroy_event, record_event = "hipEventCreateWithFlags", "hipEventDestroy", "hipEventRecord"
     await_event, milliseconds = "hipEventSynchronize", "hipEventElapsedTime"
+    load_module, unload_module, capture_status = "hipModuleLoadData", "hipModuleUnload", "hipStreamIsCapturing"
 
     def call(self, name: str, *arguments: object) -> Any:
         return driver.call(name, *arguments)

@@ -13,12 +13,12 @@ that contains it; a `Let` is what carries a loaded value across a write.
 from __future__ import annotations
 
 import itertools
-import threading
 import weakref
 import zlib
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
+from tilebridge.core import forks
 from tilebridge.core.ir.dtypes import INDEX, DType
 from tilebridge.core.ir.ops import Op
 
@@ -29,7 +29,7 @@ Number: TypeAlias = bool | int | float
 _NOTHING: frozenset[Var] = frozenset()
 DEEPEST_INLINED = 40
 """A pass puts a variable's value in place of its uses only up to this depth, so that chains of values stay linear."""
-_lock = threading.RLock()
+_lock = forks.lock()
 _serials = itertools.count(1)
 _interned: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
 

@@ -131,6 +131,9 @@ int hipModuleLoadData(Loaded** module, const void* image) {
   return handle ? *module = new Loaded{handle, device}, 0 : INVALID_IMAGE;
 }
 
+int hipModuleUnload(Loaded* module) { return --standin_modules, delete module, 0; }
+int hipStreamIsCapturing(void* stream, int* status) { return *status = capturing.count(stream), 0; }
+
 int hipModuleGetFunction(Loaded** function, Loaded* module, const char* name) {
   void* kernel = dlsym(module->handle, (std::string("described_") + name).c_str());
   return kernel ? *function = new Loaded{kernel, module->device}, 0 : NOT_FOUND;
