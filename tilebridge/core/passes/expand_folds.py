@@ -171,16 +171,22 @@ class _Fold:
         writers = Layout((1, 1), (tuple(rows), tuple(digits)))
         row, own = writers.position(thread, const(0))
         count, at = math.prod(digit.extent for digit in digits), loops.flatten(self.open)
-        shape = (at.high + 1, math.prod(digit.extent for digit in rows), count)
-        parts = [context.temporary("parts", total.dtype, Space.SHARED, shape, span) for total in self.totals]
+        shape = (math.prod(digit.extent for digit in rows), count)
+        at_once = context.fits_window((at.high + 1) * math.prod(shape) * sum(t.dtype.bytes for t in self.totals))
+        rounds, together = ([], self.open) if at_once else (self.open, [])
+        slot = loops.flatten(together)
+        parts = [context.temporary("parts", t.dtype, Space.SHARED, (slot.high + 1, *shape), span) for t in self.totals]
         own = count - 1 - own if self.reverse else own
-        stores = [Store(p, (at, row, own), value, span=span) for p, value in zip(parts, self._total(), strict=True)]
-        self.code += loops.guarded(writers.is_owner(thread), loops.unrolled(self.open, stores, span), span)
+        stores = [Store(p, (slot, row, own), value, span=span) for p, value in zip(parts, self._total(), strict=True)]
         step = loops.counter("part", count - 1)
         prefix = self._prefix(lambda element: self._combine(self._total(), element))
-        advance = self._assign(self.totals, at, self._combine(self._total(), [p[at, row, step + 1] for p in parts]))
-        self._emit(self.open, self._assign(self.totals, at, [part[at, row, 0] for part in parts]))
-        self._emit([step, *self.open], [*loops.guarded(own.equals(step + 1), prefix, span), *advance])
+        advance = self._assign(self.totals, at, self._combine(self._total(), [p[slot, row, step + 1] for p in parts]))
+        exchange = (
+            *loops.guarded(writers.is_owner(thread), loops.unrolled(together, stores, span), span),
+            *loops.unrolled(together, self._assign(self.totals, at, [part[slot, row, 0] for part in parts]), span),
+            *loops.unrolled([step, *together], [*loops.guarded(own.equals(step + 1), prefix, span), *advance], span),
+        )
+        self._emit(rounds, exchange)
         context.note(span, f"{count} partial results meet in shared memory")
 
 

@@ -32,8 +32,8 @@ from tilebridge.core.ir import (
     walk,
 )
 from tilebridge.core.passes.context import Context
-from tilebridge.core.passes.divergence import exits, varies
-from tilebridge.core.passes.infer_layouts import has_side_effects, overwrites
+from tilebridge.core.passes.divergence import exits, has_side_effects, varies
+from tilebridge.core.passes.infer_layouts import overwrites
 
 
 def settle_masks(kernel: Kernel, context: Context) -> Kernel:
