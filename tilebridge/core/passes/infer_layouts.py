@@ -26,7 +26,6 @@ from tilebridge.core.ir import (
     Buffer,
     Kernel,
     Parallel,
-    Print,
     Reduce,
     Scan,
     Space,
@@ -35,13 +34,13 @@ from tilebridge.core.ir import (
     Var,
     walk,
 )
-from tilebridge.core.ir.foreign import Foreign
 from tilebridge.core.ir.linear import terms_of
 from tilebridge.core.ir.scheduled import RingOp, Spread, extended
 from tilebridge.core.layout import Layout, SharedLayout
 from tilebridge.core.layout_rules import Placement, coalesced, follow, replicated
 from tilebridge.core.passes.context import Context
-from tilebridge.core.passes.divergence import Divergence, exits
+from tilebridge.core.passes.divergence import Divergence, exits, has_side_effects
+from tilebridge.core.passes.page_fragments import Pager, may_hold_locks
 
 _FEW_REGISTERS = 32
 """A fragment may be replicated up to this many registers, whatever the loops around it use."""
@@ -51,16 +50,6 @@ def infer_layouts(kernel: Kernel, context: Context) -> Kernel:
     inference = _Inference(kernel, context)
     inference.solve()
     return dataclasses.replace(kernel, body=inference.rewrite(kernel.body))
-
-
-def has_side_effects(loop: Parallel) -> bool:
-    """Whether the loop does more than write fragments, so that only one replica of each point may run."""
-    return any(
-        isinstance(stmt, Atomic | Print)
-        or (isinstance(stmt, Foreign) and not stmt.pure)
-        or (isinstance(stmt, Store) and stmt.buffer.space is not Space.FRAGMENT)
-        for stmt in walk.statements(loop.body)
-    )
 
 
 def _of_fragments(found: Iterable[Access]) -> list[Access]:
@@ -80,7 +69,7 @@ class _Inference:
         self.uses = {s: _of_fragments(accesses(s.body)) for s in everything if isinstance(s, Parallel)}
         self.folds = [stmt for stmt in everything if isinstance(stmt, Reduce | Scan)]
         self.results = {dest.buffer for fold in self.folds for dest in fold.dests}
-        self.tiles = self.divergence.tiles
+        self.tiles, self.body = self.divergence.tiles, kernel.body
         self.placed: dict[Parallel, Placement] = {}
         self.users: dict[Buffer, list[Stmt]] = collections.defaultdict(list)
         for stmt in (*self.uses, *self.folds):
@@ -230,11 +219,15 @@ class _Inference:
             placement = self.placed[stmt]
             spread = extended(stmt, Spread, layout=placement.layout)
             return self._staged((spread,), self._strays(stmt, placement, self.uses[stmt]))
-        copies = self._copies(stmt, set(self._thread_strays([stmt])))
+        strays = set(self._thread_strays([stmt]))
+        copies = self._copies(stmt, strays)
         before = [self._transfer(fragment, copy, stmt) for fragment, copy in copies.items()]
-        return (*before, walk.with_bodies(walk.Substitution({}, copies).operands(stmt), self.rewrite))
+        pager = Pager(strays - copies.keys(), stmt.span, self.context)
+        fetches, stmt = pager.operands(walk.Substitution({}, copies).operands(stmt))
+        return (*before, *fetches, walk.with_bodies(stmt, self.rewrite))
 
-    def _copies(self, at: Stmt, strays: set[Buffer]) -> dict[Buffer, Buffer]:
+    def _copies(self, at: Stmt, strays: set[Buffer], may_page: bool = True) -> dict[Buffer, Buffer]:
+        """Of those that are not too large. The others are left to a `Pager`."""
         context, copies = self.context, {}
         for fragment in sorted(strays, key=self.fragments.__getitem__):
             if at in self.divergence.divergent:
@@ -243,6 +236,9 @@ class _Inference:
                     at.span,
                     "Copy the fragment to shared memory before any thread returns.",
                 )
+            if may_page and not context.fits_window(fragment.size * fragment.dtype.bytes):
+                context.note(at.span, f"{fragment.name} passes through shared memory in pages: all of it does not fit")
+                continue
             copy = context.temporary(fragment.name, fragment.dtype, Space.SHARED, fragment.extents, at.span)
             copies[fragment], context.shared_layouts[copy] = copy, SharedLayout.widest(copy)
             why = "other threads hold the elements needed"
@@ -254,11 +250,15 @@ class _Inference:
         if not strays:
             return run
         first, written = run[0], self.context.effects(*run).writes
-        copies = self._copies(first, strays)
+        copies = self._copies(first, strays, not may_hold_locks(run))
         needed = [f for f in copies if not (isinstance(first, Parallel) and overwrites(first, f))]
         before = [self._transfer(fragment, copies[fragment], first) for fragment in needed]
         after = [self._transfer(copy, fragment, run[-1]) for fragment, copy in copies.items() if fragment in written]
-        return (*before, *walk.Substitution({}, copies).body(run), *after)
+        run = walk.Substitution({}, copies).body(run)
+        if paged := strays - copies.keys():
+            pager = Pager(paged, first.span, self.context)
+            run = pager.points(run[0], self.body) if isinstance(run[0], Spread) else pager.threads(run)
+        return (*before, *run, *after)
 
     def _transfer(self, source: Buffer, dest: Buffer, at: Stmt) -> Spread:
         def assign(position: Sequence[Var]) -> Body:
