@@ -36,6 +36,8 @@ from tilebridge.core.passes.canonicalise import combined
 from tilebridge.core.passes.context import Context
 
 Values = Sequence[Expr]
+_MANY_PARTS = 16
+"""From here on, the lanes of a wave share out the reading of partial results."""
 
 
 def expand_folds(kernel: Kernel, context: Context) -> Kernel:
@@ -66,18 +68,21 @@ class _Fold:
         if not self.is_scan:
             digits = tuple(sorted(digits, key=lambda digit: digit.axis is Axis.THREAD))
         far: list[Digit] = []
+        lanes: list[Digit] = []
         for digit in digits:
             if digit.axis is Axis.REGISTER:
                 self._within_registers(self.counters[digit])
                 continue
             near, rest = digit.split(self._reach(digit))
-            for bit in range(near.extent.bit_length() - 1):
-                self._within_wave(near.stride << bit)
+            self._within_wave(near)
+            lanes += [near] if near.extent > 1 else []
             far += [rest] if rest.extent > 1 else []
             if self.is_scan and far:
-                self._through_memory([far.pop()])
+                self._through_memory([far.pop()], [])
         if far:
-            self._through_memory(far)
+            self._through_memory(far, lanes)
+        elif not self.is_scan:
+            self._agree(lanes)
         if not self.is_scan:
             self._emit(self.open, self._assign(self.elements, loops.flatten(self.open), self._total()))
         return tuple(self.code)
@@ -141,7 +146,22 @@ class _Fold:
         self._emit([step, *others], [*prefix, *advance])
         self.open, self.totals = others, running
 
-    def _within_wave(self, distance: int) -> None:
+    def _within_wave(self, digit: Digit) -> None:
+        for bit in range(digit.extent.bit_length() - 1):
+            self._with_partner(digit.stride << bit)
+
+    def _agree(self, digits: list[Digit]) -> None:
+        """Lanes may break a tie differently, so they all take the results of the first."""
+        own, width = self._total(), self.context.target.lanes
+        if len(own) == 1 or not digits:
+            return
+        thread, results = self.context.thread, [Var("first", value.dtype) for value in own]
+        lane = (thread - sum(digit.of(thread) * digit.stride for digit in digits)) % width
+        pairs = zip(results, own, strict=True)
+        body = [Shuffle(result, ShuffleMode.INDEX, value, lane, width, span=self.span) for result, value in pairs]
+        self._emit(self.open, [*body, *self._assign(self.totals, loops.flatten(self.open), results)])
+
+    def _with_partner(self, distance: int) -> None:
         own = self._total()
         other = [Var("other", value.dtype) for value in own]
         lanes, span = self.context.target.lanes, self.span
@@ -156,12 +176,15 @@ class _Fold:
 
         body += self._prefix(lambda element: either(self._combine(other, element), element))
         total = self._combine(own, other)
-        if self.is_scan or len(own) > 1:  # Both lanes must break a tie the same way.
+        if self.is_scan:
             total = either(self._combine(other, own), total)
         self._emit(self.open, [*body, *self._assign(self.totals, loops.flatten(self.open), total)])
 
-    def _through_memory(self, digits: list[Digit]) -> None:
-        """Writes one total for each value of the digits, and has every thread fold all those of its own row."""
+    def _through_memory(self, digits: list[Digit], lanes: list[Digit]) -> None:
+        """Writes one total for each value of the digits, and has every thread fold all those of its own row.
+
+        The threads along one of `lanes` have the same row, so each may read just one total and shuffle for the rest.
+        """
         context, thread, span = self.context, self.context.thread, self.span
         along = self.layout.digits[self.fold.axis]
         rows = self.layout.without(self.fold.axis).on(Axis.THREAD)
@@ -178,16 +201,24 @@ class _Fold:
         parts = [context.temporary("parts", t.dtype, Space.SHARED, (slot.high + 1, *shape), span) for t in self.totals]
         own = count - 1 - own if self.reverse else own
         stores = [Store(p, (slot, row, own), value, span=span) for p, value in zip(parts, self._total(), strict=True)]
+        writing = loops.guarded(writers.is_owner(thread), loops.unrolled(together, stores, span), span)
+        context.note(span, f"{count} partial results meet in shared memory")
+        readers = next((digit.split(count)[0] for digit in lanes if digit.extent % count == 0), None)
+        if readers and at_once and count * len(parts) >= _MANY_PARTS:
+            self.code += writing
+            self._emit(self.open, self._assign(self.totals, at, [p[slot, row, readers.of(thread)] for p in parts]))
+            self._within_wave(readers)
+            self._agree([readers])
+            return
         step = loops.counter("part", count - 1)
         prefix = self._prefix(lambda element: self._combine(self._total(), element))
         advance = self._assign(self.totals, at, self._combine(self._total(), [p[slot, row, step + 1] for p in parts]))
         exchange = (
-            *loops.guarded(writers.is_owner(thread), loops.unrolled(together, stores, span), span),
+            *writing,
             *loops.unrolled(together, self._assign(self.totals, at, [part[slot, row, 0] for part in parts]), span),
             *loops.unrolled([step, *together], [*loops.guarded(own.equals(step + 1), prefix, span), *advance], span),
         )
         self._emit(rounds, exchange)
-        context.note(span, f"{count} partial results meet in shared memory")
 
 
 def _contains(digit: Digit, part: Digit) -> bool:
