@@ -41,6 +41,7 @@ from tilebridge.core.ir import (
     all_of,
     arith,
     conjuncts,
+    const,
     is_op,
     select,
     walk,
@@ -115,6 +116,8 @@ class Group:
         self.bound: dict[Expr, Expr] = {}
         self.settled: set[Buffer] = set()
         """Registers that hold one value for each point, and never change."""
+        self.masks: dict[Expr, set[Expr]] = {}
+        """For each loaded register, the tests without which it holds zero."""
         self.code: list[Stmt] = []
         self.converged = context.threads % context.target.lanes == 0
         self.wave_fence: Body = (WaveBarrier(),)
@@ -215,11 +218,17 @@ class Group:
             if is_new and isinstance(node, Load) and node.buffer.space in MEMORY:
                 known[node, guard] = self._load(node, tuple(args), guard)
             elif is_new:
-                known[node, guard] = arith.rebuild(node, tuple(args))
+                known[node, guard] = self._rebuilt(node, args)
             stack.pop()
             if not stack:
                 return known.get((node, guard), node)
             stack[-1][2].append(known.get((node, guard), node))
+
+    def _rebuilt(self, node: Expr, args: Sequence[Expr]) -> Expr:
+        """A masked load has already given the zeros that a choice would put in its place."""
+        if is_op(node, Op.SELECT) and args[1] in self.masks and args[2] is const(0, node.dtype):
+            return select(all_of(part for part in conjuncts(args[0]) if part not in self.masks[args[1]]), *args[1:])
+        return arith.rebuild(node, tuple(args))
 
     def _site(
         self,
@@ -301,6 +310,7 @@ class Group:
             return tile[loops.flatten(self._among(*site.counters))]
         registers = self._registers(buffer.name, buffer.dtype, site.counters)
         self._transfer(site, registers, store=False)
+        self.masks[registers[site.element]] = set(conjuncts(site.mask))
         return registers[site.element]
 
     def _store(self, store: Store, mask: Expr) -> None:
