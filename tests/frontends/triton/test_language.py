@@ -335,3 +335,36 @@ def test_a_combiner_may_assert():
     assert x[0] == 64
     with pytest.raises(tilebridge.TileError, match="the sum is too large"):
         ours(x, debug=True)
+
+
+@triton.jit
+def peaks(x, where, total, rows: tl.constexpr, width: tl.constexpr):
+    row, column = tl.arange(0, rows), tl.arange(0, width)
+    tile = tl.load(x + row[:, None] * width + column)
+    first = tl.argmax(tile, 1)
+    tl.store(where + row[:, None] * width + column, first[:, None] + 0 * column)
+    tl.store(total + row, tl.sum(tile, 1))
+
+
+@pytest.mark.parametrize(("rows", "width", "warps"), [(16, 32, 4), (2, 2048, 8), (1, 4096, 16)])
+def test_every_thread_gets_the_same_result_of_a_fold_with_ties(launch, rows, width, warps):
+    x = np.random.default_rng(0).integers(0, width // 4, (rows, width)).astype(np.float32)
+    where, total = np.zeros((rows, width), np.int32), np.zeros(rows, np.float32)
+    launch(peaks, (1,), x, where, total, rows, width, num_warps=warps)
+    assert_array_equal(where, np.broadcast_to(x.argmax(1)[:, None], x.shape))
+    assert_array_equal(total, x.sum(1))
+
+
+@triton.jit
+def scale_by_channel(x, weights, size, channels, temperature):
+    i = tl.arange(0, 256)
+    weight = tl.load(weights + i // (size // channels), i < size, 0.0)
+    tl.store(x + i, tl.load(x + i, i < size) * weight * tl.exp(1 / temperature), i < size)
+
+
+def test_a_launch_whose_vectors_span_two_quotients_does_not_reuse_the_program_of_one_whose_did_not(launch, normal):
+    for size, channels in ((192, 4), (240, 4), (192, 12)):
+        x, weights = normal(size), normal(channels)
+        wanted = x * np.repeat(weights, size // channels) * math.exp(0.5)
+        launch(scale_by_channel, (1,), x, weights, size, channels, 2.0)
+        assert_allclose(x, wanted, rtol=1e-5)

@@ -19,7 +19,7 @@ Rule: TypeAlias = Callable[..., Expr]
 
 _PLAIN = {
     **{f"arith.{name}f": Op[name.upper()] for name in ("add", "sub", "mul", "neg")},
-    **{f"arith.{name}i": Op[name.upper()] for name in ("add", "sub", "mul")},
+    **{f"arith.{name}i": Op[name.upper()] for name in ("add", "sub")},
     **{f"math.{name}": Op[name.upper()] for name in ("sin", "cos", "log", "log2", "erf", "floor", "ceil", "fma")},
     "arith.shli": Op.SHL,
     "arith.remf": Op.TRUNCMOD,
@@ -117,9 +117,24 @@ def _clamp(builder: Builder, value: Expr, low: Expr, high: Expr) -> Expr:
     return select(_is_nan(value), value, clamped) if builder.op.number("propagateNan") else clamped
 
 
+def _zero_extended(value: Expr) -> Expr:
+    return cast(bitcast(value, unsigned(value.dtype.bits)), dtypes.uint64)
+
+
+@elementwise("arith.muli")
+def _product(builder: Builder, a: Expr, b: Expr) -> Expr:
+    """Where the upper half is wanted too, as for random numbers, one wide product gives both."""
+    operands = builder.op.operands
+    for user in min((operand.users for operand in operands), key=len) if a.dtype is dtypes.int32 else ():
+        if user.name == "tt.mulhiui" and set(user.operands) == set(operands):
+            x, y = (a, b) if user.operands[0] is operands[0] else (b, a)
+            return cast(_zero_extended(x) * _zero_extended(y), a.dtype)
+    return _plain(Op.MUL, builder, a, b)
+
+
 def high_product(a: Expr, b: Expr) -> Expr:
     """The upper half of the unsigned product."""
-    dtype, (x, y) = a.dtype, (cast(bitcast(arg, unsigned(arg.dtype.bits)), dtypes.uint64) for arg in (a, b))
+    dtype, x, y = a.dtype, _zero_extended(a), _zero_extended(b)
     if dtype.bits < 64:
         return cast(x * y >> dtype.bits, dtype)
     (x1, x0), (y1, y0) = ((arg >> 32, arg & 0xFFFFFFFF) for arg in (x, y))

@@ -12,6 +12,7 @@ from tilebridge.frontends.triton.assumptions import Assumptions
 LEAST, GREATEST = int32.limits
 _RING = (Op.ADD, Op.SUB, Op.MUL, Op.NEG)
 _LARGEST_RADIX = 1 << 20
+_VECTOR = 16
 
 
 def is_index(*values: Expr) -> bool:
@@ -71,12 +72,19 @@ class Integers:
             return cast(apply(op, x, y), dtype) if min(x.low, y.low) >= 0 else apply(op, a, b)
         low: Expr | int = 0
         if static(y) is None and y.free.isdisjoint(self.axes):
-            span = self._position(x).high + 1
-            is_whole = wants_boxes and self.assumptions.is_known_at_launch(y) and within(y % span, 0, 0)
-            x, low = self._split(x, span if is_whole else y.divisor)
+            x, low = self._split(x, self._run(self._position(x).high + 1, y, wants_boxes))
         if static(y) is None or x.free.isdisjoint(self.axes):
             x, y = self._in_32_bits(x), self._in_32_bits(y)
         return cast(x // y if op is Op.TRUNCDIV else x % y + low, dtype)
+
+    def _run(self, span: int, divisor: Expr, wants_boxes: bool) -> int:
+        """How many neighbours surely share a quotient: those of a whole tile, those of a vector, or what is proved."""
+        assumptions = self.assumptions
+        hopes = [span] * wants_boxes + [math.gcd(span, _VECTOR)] * (not assumptions.is_general)
+        for hope in hopes if assumptions.is_known_at_launch(divisor) else ():
+            if assumptions.within(divisor % hope, 0, 0):
+                return math.lcm(hope, divisor.divisor)
+        return divisor.divisor
 
     def _in_32_bits(self, value: Expr) -> Expr:
         narrowed = maximum(value, 0) if self.assumptions.is_general else self.assumptions.narrowed(value, 0, GREATEST)
