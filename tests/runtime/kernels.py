@@ -46,3 +46,17 @@ def eager_add(X, Y, block=64):
         for i in T.Parallel(block):
             Out[b * block + i] = X[b * block + i] + Y[b * block + i]
     return Out
+
+
+@tilebridge.jit(out_idx=-1)
+def late_copy(n):
+    @T.prim_func
+    def main(X: T.Tensor((n,), "float32"), Y: T.Tensor((n,), "float32")):
+        with T.Kernel(1, threads=128):
+            for i in T.Parallel(n):
+                idle = T.alloc_var("float32", init=i)
+                for _ in T.serial(3_000_000):
+                    idle = idle * 0.5 + 1
+                Y[i] = T.if_then_else(idle > 0, X[i], 0)
+
+    return main

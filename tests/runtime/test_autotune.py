@@ -164,3 +164,24 @@ def test_workers_with_devices_check_and_time_whole_candidates(target, timed):
     configs = [{"threads": 32, "shift": 2}, {"threads": 128}, {"threads": 4096}, {"threads": 64}]
     with Farm(1) as farm, pytest.warns(TuningWarning, match="minority"):
         assert tilebridge.autotune(configs=configs, executor=farm, **QUICK)(factory)(8).config == {"threads": 64}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_candidate_that_hangs_is_left_out(device):
+    def spinning(step):
+        @T.prim_func
+        def main(Count: T.Tensor((2,), "int32")):
+            with T.Kernel(1, threads=1):
+                while Count[0] < 4:
+                    Count[0] += step
+                    T.atomic_add(Count[1], 1)
+
+        return main
+
+    count = tilebridge.to_device(np.zeros(2, np.int32), device)
+    tuned = tilebridge.autotune(configs={"step": [0, 2]}, timeout=1, **QUICK)(tilebridge.jit(target=device)(spinning))
+    with set_autotune_inputs(count):
+        result = tuned.tune()
+    assert result.config == {"step": 2} and "did not finish in 1 s" in str(result.trials[0].error)
+    result.kernel(count)
+    assert count.numpy().tolist() == [4, 2]

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +11,9 @@ import pytest
 import torch
 
 import tilebridge
-from tests.runtime.kernels import add_one, scale
+from tests.runtime.kernels import add_one, late_copy, scale
+from tilebridge.plugins import drivers
+from tilebridge.runtime.cache import cache
 
 
 def host_blocks():
@@ -58,3 +61,37 @@ def test_eight_threads_launch_one_kernel():
 
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(work, range(100, 108))) == [[size + 2000] for size in range(100, 108)]
+
+
+@pytest.mark.gpu
+def test_unloading_spares_running_kernels_and_graphs(monkeypatch):
+    monkeypatch.setattr(cache, "enabled", False)
+    monkeypatch.setattr(drivers, "_UNLOADED_TOGETHER", 1)
+    x, side, graph = torch.ones(128, device="cuda"), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    spare = [(tilebridge.compile(add_one.function(size), target="cuda"), x[:size].clone()) for size in range(1, 5)]
+
+    def load_another():
+        gc.collect()
+        kernel, values = spare.pop()
+        with torch.cuda.stream(side):
+            kernel(values, values)
+        return sum(map(len, drivers._loaded.values()))
+
+    slow = tilebridge.compile(late_copy.function(128), out_idx=-1, target="cuda")
+    torch.cuda.synchronize()
+    loaded = load_another()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        copies = [slow(x) for _ in range(30)]
+    del slow
+    assert load_another() <= loaded
+    torch.cuda.synchronize()
+    assert all((each == 1).all() for each in copies)
+    captured = tilebridge.compile(add_one.function(128), target="cuda")
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        captured(x, x)
+        (other := threading.Thread(target=load_another)).start()
+        other.join()
+    del captured
+    load_another()
+    graph.replay(), graph.replay()
+    assert (x == 3).all()

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 
 from tilebridge.bench import languages, triton_source
 from tilebridge.bench.contenders import BRIDGED, OURS, OWN, TILELANG, TRITON
-from tilebridge.bench.results import explain
 from tilebridge.bench.settings import Settings
 from tilebridge.bench.triton_source import Call
 from tilebridge.plugins import registry
 from tilebridge.runtime import arrays
+from tilebridge.runtime.worker import explain
 
 
 class Task(NamedTuple):

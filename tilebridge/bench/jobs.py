@@ -18,9 +18,9 @@ from tilebridge.bench.method import ROUNDS, Contents, Race
 from tilebridge.bench.results import Result, Timing
 from tilebridge.bench.settings import Settings
 from tilebridge.bench.sites import Site
-from tilebridge.bench.worker import Worker, WorkerError
 from tilebridge.core.errors import TargetError
 from tilebridge.runtime.cluster import exclusive
+from tilebridge.runtime.worker import Worker, WorkerError
 
 Value = TypeVar("Value")
 

@@ -16,14 +16,11 @@ from typing import Any, NamedTuple, TypeVar
 
 from tilebridge.bench.contenders import BRIDGED, OWN
 from tilebridge.core.errors import ArgumentError
+from tilebridge.runtime.worker import explain
 
 FORMAT = 1
 HARDWARE, SIMULATED, COMPILED = "hardware", "simulated", "compiled only"
 """The values of a machine's `execution`."""
-
-
-def explain(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"[:2000]
 
 
 @dataclass

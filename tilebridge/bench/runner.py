@@ -24,13 +24,15 @@ from tilebridge.bench import languages, resources, roofline, triton_source, wait
 from tilebridge.bench.collection import collect
 from tilebridge.bench.contenders import BRIDGED, INTERPRETER, LANGUAGES, OURS, OWN, TILELANG, TRITON
 from tilebridge.bench.method import Contents
-from tilebridge.bench.results import Result, Timing, explain
+from tilebridge.bench.results import Result, Timing
 from tilebridge.bench.settings import Settings
 from tilebridge.bench.sites import Site, versions
 from tilebridge.bench.stage import Stage, reaches, sketch_tensors
 from tilebridge.bench.workload import Config, Workload
 from tilebridge.core.errors import ResourceError
-from tilebridge.runtime.profiler import measure, timer_of
+from tilebridge.runtime import arrays
+from tilebridge.runtime.profiler import measure
+from tilebridge.runtime.worker import explain
 
 _ROUND_SECONDS = 0.02
 _LAUNCHES = 1000
@@ -170,7 +172,7 @@ class Runner:
     def synchronize(self) -> None:
         """Raises if a kernel has faulted, after which the device is of no more use to this process."""
         if self.site.device:
-            timer = timer_of(self.site.device)
+            timer = arrays.timer_of(self.site.device)
             timer.seconds(timer.mark(0), timer.mark(0))
 
     def qualify(self, name: str) -> Result:

@@ -22,6 +22,7 @@ from tilebridge.core.errors import ArgumentError, TargetError
 from tilebridge.core.target import Target
 from tilebridge.plugins import registry
 from tilebridge.runtime import cluster, destinations
+from tilebridge.runtime.worker import explain
 
 
 def matcher(pattern: str) -> re.Pattern[str]:
@@ -77,7 +78,7 @@ def _run(batch: Mapping[jobs.Job, Executor], own: bool, console: Console) -> Gen
             try:
                 result = future.result()
             except Exception as error:
-                result = dataclasses.replace(pending[future], error=results.explain(error))
+                result = dataclasses.replace(pending[future], error=explain(error))
             where = f" {result.machine.get('target', '')}" if len(batch) > 1 else ""
             yield result, f"{at + 1}/{len(pending)}{where}"
     finally:

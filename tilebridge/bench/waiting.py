@@ -15,12 +15,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from tilebridge.bench import fresh, languages, triton_source
 from tilebridge.bench.contenders import OURS, TILELANG, TRITON
-from tilebridge.bench.results import Timing, explain
+from tilebridge.bench.results import Timing
 from tilebridge.bench.settings import Settings
 from tilebridge.bench.sites import Site
 from tilebridge.bench.stage import sketch_tensors
-from tilebridge.bench.worker import command
 from tilebridge.bench.workload import Config, Workload
+from tilebridge.runtime.worker import command, explain
 
 CLOCKS = ("compile", "load", "import", "autotune")
 _SAMPLES = 3

@@ -5,9 +5,10 @@ Addresses and streams are plain integers. Stream 0 is the device's default strea
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from tilebridge.core.ir import Buffer, Lowered, Var
 from tilebridge.core.ir.ops import Array
@@ -119,6 +120,19 @@ class Timer(Protocol):
 
     def flush_cache(self, stream: int) -> None:
         """Queues work that evicts everything from the device's last-level cache."""
+
+
+class HostTimer:
+    """For a device whose launches have finished when they return."""
+
+    def mark(self, stream: int) -> object:
+        return time.perf_counter()
+
+    def seconds(self, start: Any, end: Any) -> float:
+        return float(end - start)
+
+    def flush_cache(self, stream: int) -> None:
+        """The host's caches are left as they are."""
 
 
 class Interpreter(Protocol):

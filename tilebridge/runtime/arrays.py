@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import math
 import sys
@@ -17,7 +18,7 @@ from tilebridge.core.ir import DType
 from tilebridge.core.ir.dtypes import DTYPES
 from tilebridge.core.ir.ops import Array
 from tilebridge.plugins import registry
-from tilebridge.plugins.devices import HOST, Device, Memory, Place
+from tilebridge.plugins.devices import HOST, Device, HostTimer, Launch, Memory, Place, Timer
 from tilebridge.runtime import destinations, dlpack
 
 _PINNED_KINDS = (3, 11)
@@ -96,6 +97,19 @@ class DeviceArray:
         elif dense.size:
             host_run(self.address, self._count, self._dtype)[:] = dense.reshape(-1)
 
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.device.place.kind, self.device.place.ordinal
+
+    def __dlpack__(
+        self, *, stream: object = None, dl_device: object = None, copy: bool | None = None, **rest: Any
+    ) -> Any:
+        """Lends the memory to another library, once the device has finished its work."""
+        if copy or dl_device not in (None, self.__dlpack_device__()):
+            raise BufferError("a DeviceArray is only lent where it is. numpy() copies it to the host")
+        if self._memory:
+            self._memory.download(ctypes.addressof(byte := ctypes.c_char()), self.address, ctypes.sizeof(byte))
+        return dlpack.lend(self, self.address, self._dtype, self.shape, self._strides, self.device.place, **rest)
+
     def __repr__(self) -> str:
         return f"DeviceArray({self._dtype}{list(self.shape)} on {self.device.name})"
 
@@ -134,7 +148,7 @@ def is_torch(value: object) -> bool:
 
 
 def is_array(value: object) -> bool:
-    return isinstance(value, DeviceArray) or hasattr(value, "__dlpack_device__")
+    return hasattr(value, "__dlpack_device__")
 
 
 def dtype_name(tensor: Any) -> str:
@@ -172,7 +186,9 @@ def describe(value: Any) -> View:
     except (RuntimeError, ValueError) as error:
         raise BufferError(str(error)) from error
     strides = dense_strides(found.shape) if found.strides is None else found.strides
-    return View(found.capsule, found.address, found.dtype, found.shape, strides, place, found.writable)
+    # JAX's arrays never change, and its export does not say so.
+    writable = found.writable and not isinstance(value, getattr(sys.modules.get("jax"), "Array", ()))
+    return View(found.capsule, found.address, found.dtype, found.shape, strides, place, writable)
 
 
 def torch_device(place: Place) -> Any:
@@ -201,6 +217,33 @@ def stream_reader(place: Place, like: object) -> Callable[[], int]:
     return functools.partial(current_stream, place)
 
 
+@functools.cache
+def timer_of(device: Device) -> Timer:
+    timer: Timer | None = None if device.place == HOST else registry.hook.tilebridge_timer(device=device)
+    return timer or HostTimer()
+
+
+def finish(device: Device, stream: int) -> None:
+    """Waits for the work on a stream."""
+    timer = timer_of(device)
+    timer.seconds(mark := timer.mark(stream), mark)
+
+
+def is_foreign(owner: object) -> bool:
+    """Whether an array's library has streams that we do not know. It could read, free or reuse the memory too soon."""
+    return not (is_torch(owner) or isinstance(owner, DeviceArray))
+
+
+def awaited(launch: Launch, device: Device) -> Launch:
+    """For foreign arrays on a device: a launch that returns when the kernel has ended."""
+
+    def launch_and_wait(stream: int) -> None:
+        launch(stream)
+        finish(device, stream)
+
+    return launch_and_wait
+
+
 def allocator(
     device: Device, like: Any, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...], torch_name: str
 ) -> Callable[[], Any]:
@@ -214,7 +257,7 @@ def allocator(
     return functools.partial(DeviceArray, device, dtype, shape, strides)
 
 
-def _run_of(view: View) -> tuple[Array, Callable[[], None]]:
+def run_of(view: View) -> tuple[Array, Callable[[], None]]:
     """A host copy of the memory from an array's first element to its last, and a function that writes it back."""
     dtype, count = stored_dtype(view.dtype), footprint(view.shape, view.strides)
     if dtype is None:
@@ -234,7 +277,7 @@ def on_host(value: Any) -> Array:
     if isinstance(value, np.ndarray) or not is_array(value):
         return np.array(value)
     view = describe(value.cpu() if is_torch(value) else value)
-    return strided(_run_of(view)[0], view.shape, view.strides)
+    return strided(run_of(view)[0], view.shape, view.strides)
 
 
 def for_reference(inputs: Sequence[Any]) -> list[Any]:
@@ -258,7 +301,7 @@ def preserved(values: Sequence[Any]) -> Iterator[Callable[[], None]]:
             live = value.untyped_storage()[start * value.itemsize : (start + size) * value.itemsize]
             steps.append(functools.partial(live.copy_, live.clone(), non_blocking=True))
         else:
-            steps.append(_run_of(describe(value))[1])
+            steps.append(run_of(describe(value))[1])
 
     def restore() -> None:
         for step in steps:

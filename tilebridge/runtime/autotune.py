@@ -55,7 +55,7 @@ def get_autotune_inputs() -> list[Any] | None:
 
 @dataclass(frozen=True)
 class Settings:
-    """The keywords of `autotune`. Those from `timeout` on are TileLang's, and change nothing."""
+    """The keywords of `autotune`. Those after `timeout` are TileLang's, and change nothing."""
 
     warmup: float = 25
     rep: float = 100
@@ -90,7 +90,7 @@ class Settings:
         tolerance = Tolerance(self.rtol, self.atol, self.max_mismatched_ratio)
         factor = self.early_stop_factor if self.early_stop else float("inf")
         checks = self.ref_prog, self.manual_check_prog, self.skip_check
-        return Rules(self.warmup, self.rep, *checks, tolerance, factor, self.executor, self.supply_type)
+        return Rules(self.warmup, self.rep, *checks, tolerance, factor, self.executor, self.supply_type, self.timeout)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from tilebridge.core import forks
 from tilebridge.core.ir import Guards
 from tilebridge.plugins.devices import HOST, Device, Launch
 from tilebridge.runtime import destinations, pytorch
-from tilebridge.runtime.arrays import View, allocator, describe, footprint, is_torch, stream_reader
+from tilebridge.runtime.arrays import View, allocator, awaited, describe, footprint, is_foreign, is_torch, stream_reader
 from tilebridge.runtime.destinations import Destination, describe_place
 from tilebridge.runtime.memo import remember
 from tilebridge.runtime.signature import Parameter, Signature
@@ -48,6 +48,7 @@ class Site:
         self.facts = tuple(size.facts(self.slots[size.slot]) for size in signature.sizes)
         owners = [view.owner for view in views.values()]
         like = next((each for each in owners if is_torch(each)), owners[0] if owners else None)
+        self.waits = self.device.place != HOST and any(map(is_foreign, owners))
         self.stream = stream_reader(self.device.place, like)
         self.allocators = [
             allocator(self.device, like, each.dtype, *self._layout(each), each.array_dtype)
@@ -77,7 +78,8 @@ class Site:
                 slots[param.slot] = value
             else:
                 slots[param.slot] = _DOUBLE.unpack(value)[0] if param.dtype.is_float else param.number(value)
-        return remember(self.launches, key, self.variant(slots).bind(slots), 1024)
+        launch = self.variant(slots).bind(slots)
+        return remember(self.launches, key, awaited(launch, self.device) if self.waits else launch, 1024)
 
     def variant(self, slots: Sequence[Any] | Mapping[int, Any]) -> Variant:
         facts = self._address_facts(slots)

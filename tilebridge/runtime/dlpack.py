@@ -1,9 +1,16 @@
-"""Reads the description of an array through the DLPack protocol. The structures are those of dlpack.h, version 1."""
+"""Borrows and lends arrays through the DLPack protocol. The structures are those of dlpack.h, version 1."""
 
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilebridge.core.ir import DType
+from tilebridge.plugins.devices import Place
 
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _NAMED = {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2"}
@@ -74,3 +81,28 @@ def export(array: Any, stream: int) -> Export:
         tuple(tensor.strides[: tensor.rank]) if tensor.strides else None,
         writable,
     )
+
+
+def lend(
+    owner: object,
+    address: int,
+    dtype: DType,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    place: Place,
+    **options: Any,
+) -> Any:
+    """A capsule that keeps `owner` alive.
+
+    NumPy makes it, for an array that is never read: a deleter of ours would call Python even after its exit.
+    """
+    steps = tuple(stride * dtype.bytes for stride in strides)
+    interface = {"version": 3, "data": (address, False), "shape": shape, "strides": steps, "typestr": f"u{dtype.bytes}"}
+    capsule = np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).__dlpack__(**options)
+    name = _name(capsule)
+    pointer = _pointer(capsule, name)
+    tensor = _Versioned.from_address(pointer).tensor if name == b"dltensor_versioned" else _Tensor.from_address(pointer)
+    codes = {kind: code for code, kind in (*_KINDS.items(), *_NAMED.items())}
+    tensor.code = codes[dtype.name if dtype.name in codes else dtype.name.rstrip("0123456789")]
+    tensor.device[:] = place
+    return capsule

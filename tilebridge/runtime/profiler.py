@@ -6,7 +6,6 @@ import enum
 import functools
 import statistics
 import sys
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,8 +14,7 @@ import numpy as np
 from tilebridge.core.errors import ArgumentError
 from tilebridge.core.ir import DType
 from tilebridge.core.ir.ops import Array
-from tilebridge.plugins import registry
-from tilebridge.plugins.devices import HOST, Device, Timer
+from tilebridge.plugins.devices import HOST, Device
 from tilebridge.runtime import arrays, destinations
 from tilebridge.runtime.comparison import Tolerance, as_list
 
@@ -28,30 +26,11 @@ _MOST_DRAWN = (1 << 22) - 3
 """Larger inputs repeat, with this prime as their period: drawing them whole would take longer than timing them."""
 
 
-class HostTimer:
-    """For a device whose launches have finished when they return."""
-
-    def mark(self, stream: int) -> object:
-        return time.perf_counter()
-
-    def seconds(self, start: Any, end: Any) -> float:
-        return float(end - start)
-
-    def flush_cache(self, stream: int) -> None:
-        """The host's caches are left as they are."""
-
-
-@functools.cache
-def timer_of(device: Device) -> Timer:
-    timer: Timer | None = None if device.place == HOST else registry.hook.tilebridge_timer(device=device)
-    return timer or HostTimer()
-
-
 def measure(
     function: Callable[[], object], device: Device, runs: int, reset: Callable[[], object] = tuple
 ) -> list[float]:
     """The seconds of each run. `reset` and a flush of the device's cache come before each, and are not timed."""
-    timer, stream = timer_of(device), arrays.current_stream(device.place)
+    timer, stream = arrays.timer_of(device), arrays.current_stream(device.place)
     marks = []
     # Give the host a head start, so that no run waits between its first mark and its launch.
     for _ in range(8):

@@ -317,7 +317,10 @@ def _check_kind(param: Parameter, view: View) -> None:
             f"has rank {len(view.shape)} (shape {view.shape}), but must have rank {param.rank}", "Reshape it."
         )
     if param.written and not view.writable:
-        raise param.error("is read-only, but the kernel writes to it", "Pass a writable array.")
+        raise param.error(
+            "is read-only, but the kernel writes to it",
+            "Pass a writable array, or have the call allocate it with out_idx.",
+        )
     if any(stride < 0 and _matters(view, axis) for axis, stride in enumerate(view.strides)):
         raise param.error(f"has negative strides {view.strides}", "Pass a contiguous copy.")
 

@@ -43,7 +43,7 @@ class TuningError(TileError):
 
 
 class TuningWarning(UserWarning):
-    """Candidates gave different results, and there was no reference to say which is right."""
+    """The search was less certain than it should be. Candidates disagreed with no reference, for one."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,8 @@ class Rules:
     early_stop_factor: float = 1.5
     executor: concurrent.futures.Executor | None = None
     supply_type: TensorSupplyType = TensorSupplyType.Auto
+    timeout: float = 0
+    """In seconds. With 0, a candidate may take for ever."""
 
     @property
     def is_remote(self) -> bool:
@@ -118,6 +120,7 @@ class Search:
         trials, is_remote = [Trial(config) for config in configs], self.rules.is_remote
         with _progress(name, len(trials) * (1 if is_remote else 2)) as advance:
             self._farm_out(trials, make, self._remote_job if is_remote else self._compile_job, advance)
+            self.rehearse(() if is_remote else trials)
             for trial in () if is_remote else trials:
                 with _judging(trial):
                     if trial.kernel:
@@ -182,6 +185,23 @@ class Search:
                 future.cancel()
             if pool is not self.rules.executor:
                 pool.shutdown(wait=False)
+
+    def rehearse(self, trials: Sequence[Trial]) -> None:
+        """With a timeout, puts out those that hang or fault in another process."""
+        if not self.rules.timeout:
+            return
+        from tilebridge.runtime.rehearsal import Rehearsal
+        from tilebridge.runtime.worker import WorkerError
+
+        with contextlib.closing(Rehearsal(self.rules.timeout)) as rehearsal:
+            try:
+                for trial in trials:
+                    with _judging(trial):
+                        if trial.kernel:
+                            rehearsal.run(trial.kernel, self.inputs_of(trial.kernel))
+            except WorkerError as error:
+                message = f"the timeout has no effect, since a second process cannot run these kernels: {error.message}"
+                warnings.warn(message, TuningWarning, stacklevel=2)
 
     def attempt(self, trial: Trial, kernel: JITKernel, best: float) -> None:
         """Checks and times a candidate."""
@@ -264,10 +284,14 @@ def _attempt_remotely(
     exclusive: Callable[[Device | None], contextlib.AbstractContextManager[object]],
 ) -> tuple[float, float | None, list[Any] | None]:
     """Gives the two latencies and, where no reference has judged the results, samples of them."""
-    kernel, search, trial = JITKernel(parcel.program, target, options), Search(rules, lambda _: inputs), Trial({})
+    kernel, search = JITKernel(parcel.program, target, options), Search(rules, lambda _: inputs)
+    trial = Trial({}, kernel)
     variant = kernel.variant_for(*search.inputs_of(kernel))
     variant.resources()
     with exclusive(variant.device):
+        search.rehearse([trial])
+        if trial.error:
+            raise trial.error
         search.attempt(trial, kernel, math.inf)
     results = [arrays.on_host(each).reshape(-1) for seen, _ in search.opinions for each in seen]
     samples = [each[:: len(each) // _SAMPLES | 1].copy() for each in results]

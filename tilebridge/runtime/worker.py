@@ -19,12 +19,15 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
 
-from tilebridge.bench.results import explain
 from tilebridge.core.errors import TargetError, TileError
 
 
 class WorkerError(TargetError):
     """The process died, hung, or raised."""
+
+
+def explain(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"[:2000]
 
 
 def command(code: str, python: str | None = None) -> list[str]:
@@ -44,7 +47,7 @@ class Worker:
         self.timeout = timeout
         self._pipe, far_end = Pipe()
         # A killed process leaves its temporary files behind, so they all go into one folder.
-        self._folder = tempfile.mkdtemp(prefix="tilebridge-bench-")
+        self._folder = tempfile.mkdtemp(prefix="tilebridge-worker-")
         try:
             self._process = subprocess.Popen(
                 command(f"from {__name__} import serve; serve({far_end.fileno()}, {self._folder!r})", python),
