@@ -6,7 +6,7 @@ import dataclasses
 import difflib
 import enum
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tilebridge.core.errors import UnsupportedError
@@ -21,6 +21,7 @@ class PassConfigKey(enum.StrEnum):
     TL_DISABLE_TMA_LOWER = "tl.disable_tma_lower"
     TL_DISABLE_THREAD_STORAGE_SYNC = "tl.disable_thread_storage_sync"
     TL_DEVICE_COMPILE_FLAGS = "tl.device_compile_flags"
+    APPROXIMATE = "tilebridge.approximate"
 
     # These ask for something that is not built, and are refused when set.
     TIR_ADD_LOWER_PASS = "tirx.add_lower_pass"
@@ -93,6 +94,7 @@ _NOT_BUILT = {
     PassConfigKey.TL_DUMP_IR_DIR,
 }
 _FAST_MATH_FLAGS = ("--use_fast_math", "-use_fast_math")
+_APPROXIMABLE = ("div", "exp", "exp2", "exp10", "log", "log2", "log10", "sqrt", "rsqrt", "sin", "cos", "tanh")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -117,6 +119,14 @@ def _flags(flags: Any) -> list[str]:
     return [word for flag in ([flags] if isinstance(flags, str) else flags or ()) for word in shlex.split(flag)]
 
 
+def _operations(names: Any) -> frozenset[str]:
+    listed = [names] if isinstance(names, str) or not isinstance(names, Iterable) else list(names)
+    if unknown := [name for name in listed if name not in _APPROXIMABLE]:
+        hint = f"Give a list of some of {', '.join(_APPROXIMABLE)}."
+        raise UnsupportedError(f"the pass config APPROXIMATE names {unknown[0]!r}", hint=hint)
+    return frozenset(str(name).upper() for name in listed)
+
+
 def to_options(
     pass_configs: Mapping[Any, object] | None, compile_flags: str | Sequence[str] | None, base: Options | None = None
 ) -> Options:
@@ -131,6 +141,7 @@ def to_options(
     return dataclasses.replace(
         base,
         fast_math=bool(configs.get(PassConfigKey.TL_ENABLE_FAST_MATH, base.fast_math)) or len(others) < len(flags),
+        approximate=base.approximate | _operations(configs.get(PassConfigKey.APPROXIMATE, ())),
         warp_specialize=not configs.get(PassConfigKey.TL_DISABLE_WARP_SPECIALIZED, not base.warp_specialize),
         bulk_copies=not configs.get(PassConfigKey.TL_DISABLE_TMA_LOWER, not base.bulk_copies),
         automatic_barriers=not configs.get(PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC, not base.automatic_barriers),

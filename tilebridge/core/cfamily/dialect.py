@@ -105,6 +105,10 @@ class Dialect:
             return call(f"__builtin_popcount{suffix}", (value,), int32)
         return self.function("clz", (value,), int32, f"return a ? __builtin_clz{suffix}(a) : {value.dtype.bits};")
 
+    def wide_product(self, a: Term, b: Term) -> Term:
+        """Of two u32, as a u64."""
+        return binary(converted(a, dtypes.uint64), "*", converted(b, dtypes.uint64))
+
     def library(self, name: str, dtype: DType) -> str:
         """The spelling of a function of C's math library, for float32 or float64."""
         return name + "f" * (dtype is float32)

@@ -14,7 +14,7 @@ from tilebridge.core.cfamily.dialect import Dialect
 from tilebridge.core.cfamily.terms import TYPE_NAMES, Term, binary, choose, converted, literal, prefix
 from tilebridge.core.errors import InternalError
 from tilebridge.core.ir import Apply, DType, Expr, Op, Sum, ranges, static
-from tilebridge.core.ir.dtypes import Kind, boolean, int32, int64, uint32, unsigned
+from tilebridge.core.ir.dtypes import Kind, boolean, int32, int64, uint32, uint64, unsigned
 
 COMPARISONS = {Op.LT: "<", Op.LE: "<=", Op.EQ: "==", Op.NE: "!="}
 _ARITHMETIC = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*"}
@@ -94,6 +94,8 @@ class Integers:
         signed, wrapping = _SIGNED[bits], unsigned(bits)
         plain = carrier(node) if carrier(node).bits == bits else signed
         match node.op:
+            case Op.MUL if carrier(node) is uint64 and _holds(uint32, 0, max(a.high, b.high)):
+                return converted(self.dialect.wide_product(self.get(a, uint32), self.get(b, uint32)), wrapping)
             case Op.ADD | Op.SUB | Op.MUL | Op.NEG:
                 facts = ranges.exact(node)
                 safe = facts and _holds(signed, min(facts[0], a.low, b.low), max(facts[1], a.high, b.high))

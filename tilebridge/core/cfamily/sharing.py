@@ -46,7 +46,13 @@ class Renderer:
         self.terms = list(_walk(roots, lambda term: term.args))
         self._uses = Counter([*roots, *(arg for term in self.terms for arg in term.args)])
         self._certain: dict[Term, tuple[Term, ...]] = {}
+        calling: set[Term] = set()
         for term in self.terms:
+            if term.definition or not calling.isdisjoint(term.args):
+                calling.add(term)
+            if term.level is Level.CHOICE and not term.arms:
+                # Compilers do not speculate inline assembly, so a call within `?:` would cost a branch.
+                self._uses.update(calling.intersection(term.args[1:]))
             if term.arms:
                 then, otherwise = (_walk([arm], self._certain_operands) for arm in term.arms)
                 in_both = set(otherwise)
