@@ -100,6 +100,10 @@ class LaneEngine(Queue):
     def copy(self, dest: Run, source: Run, mask: Expr) -> Stmt:
         """Where `mask` is false, it writes zeros."""
 
+    def signal(self, signal: Run) -> Body:
+        """Keeps the signal's phase open until this thread's copies so far have landed. The thread arrives next."""
+        return (*self.commit(), *self.wait(0, ()))
+
 
 @dataclass(frozen=True)
 class WaveAccess:

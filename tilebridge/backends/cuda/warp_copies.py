@@ -21,6 +21,9 @@ class AsyncCopies(LaneEngine):
     def copy(self, dest: Run, source: Run, mask: Expr) -> Stmt:
         return Issue(ptx.AsyncCopy(dest.count * dest.buffer.dtype.bytes), (dest, source, mask))
 
+    def signal(self, signal: Run) -> Body:
+        return (Issue(ptx.AsyncCopyArrive(), (signal,)),)
+
     def commit(self) -> Body:
         return (Issue(ptx.AsyncCopyCommit()),)
 

@@ -15,9 +15,10 @@ from tilebridge.core import ir, loops
 from tilebridge.core.effects import Mode, accesses
 from tilebridge.core.ir import Space, walk
 from tilebridge.core.passes.divergence import exits
+from tilebridge.core.passes.roles.merge import merged
+from tilebridge.core.passes.roles.turns import holds, placed
 from tilebridge.frontends.tile.builder import Role, current
 from tilebridge.frontends.tile.positions import unsupported
-from tilebridge.frontends.tile.turns import placed
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,10 +73,12 @@ def _carry(kernel: ir.Kernel, buffer: ir.Buffer, scratch: list[ir.Buffer]) -> tu
 
 def split(kernel: ir.Kernel, scratch: list[ir.Buffer]) -> Iterator[ir.Kernel]:
     """The kernels between its calls of `sync_grid`. Adds the tensors that they need to `scratch`."""
-    position = next((at for at, stmt in enumerate(kernel.body) if isinstance(stmt, _Cut)), None)
-    if position is None:
+    if not holds(kernel.body, _Cut):
         yield kernel
         return
+    # Once the roles are merged, their barriers are variables, and cross the cut like any other.
+    kernel = dataclasses.replace(kernel, body=merged(kernel.body, kernel.thread))
+    position = next(at for at, stmt in enumerate(kernel.body) if isinstance(stmt, _Cut))
     first, span, rest = list(kernel.body[:position]), kernel.body[position].span, kernel.body[position + 1 :]
     for stmt in reversed(kernel.body[:position]):
         for var in walk.used(rest).intersection(() if walk.bodies(stmt) else walk.bound(stmt)):

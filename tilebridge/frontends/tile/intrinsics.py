@@ -9,6 +9,7 @@ from typing import Any
 
 from tilebridge.core import ir
 from tilebridge.core.ir import Space
+from tilebridge.core.ir.signals import ThreadCopy
 from tilebridge.frontends.tile import dtypes, scalars, values
 from tilebridge.frontends.tile.allocation import allocate, allocate_variable
 from tilebridge.frontends.tile.buffers import Box, Element, Tile, as_box
@@ -123,7 +124,14 @@ def ptx_cp_async(dst: object, src: object, count: object, predicate: object = Tr
         item = scalars.if_then_else(predicate, following(source, at[0]), source.dtype(0))
         dest.tile.write(following(dest, at[0]).indices, item)
 
-    for_each([ir.const(values.static(count, "the length of a copy"))], visit, shared=False)
+    length = ir.const(values.static(count, "the length of a copy"))
+    ends = [Box(box.tile, box.origin, (*(ir.ONE for _ in box.origin[1:]), length)) for box in (source, dest)]
+    is_load = (source.space, dest.space) == (ir.Space.GLOBAL, ir.Space.SHARED) and not current().in_parallel
+    if is_load and length.low > 0 and all(box.is_region for box in ends):
+        from_, to = (box.region("T.ptx_cp_async") for box in ends)
+        current().emit(ThreadCopy(from_, to, values.condition(predicate)))
+    else:
+        for_each([length], visit, shared=False)
 
 
 def evaluate(value: object) -> None:

@@ -8,10 +8,10 @@ from typing import Any
 
 from tilebridge.core import ir
 from tilebridge.core.ir import walk
+from tilebridge.core.passes.roles.merge import merged
 from tilebridge.frontends.tile import values
 from tilebridge.frontends.tile.builder import Launch, Role, current
 from tilebridge.frontends.tile.grid_sync import split
-from tilebridge.frontends.tile.interleaving import merge_roles
 from tilebridge.frontends.tile.packing import by_atomics
 from tilebridge.frontends.tile.positions import here, invalid, unsupported
 from tilebridge.frontends.tile.values import Value
@@ -76,7 +76,7 @@ class Kernel:
             builder = current()
             launch, builder.launch = builder.kernel("T.Kernel"), None
             name = self.name or (f"{builder.name}_{len(builder.kernels)}" if builder.kernels else builder.name)
-            body = merge_roles(walk.transform(builder.close(), by_atomics), launch.thread)
+            body = merged(walk.transform(builder.close(), by_atomics), launch.thread)
             kernel = ir.Kernel(
                 name, self.grid, launch.blocks, launch.threads, launch.thread, body, self.span, launch.band
             )

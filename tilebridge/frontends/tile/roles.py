@@ -1,7 +1,6 @@
 """Hopper's explicit scheduling: warp groups with roles, the barriers between them, and asynchronous copies and GEMMs.
 
-Each asynchronous operation is done at once, which is one of the orders that the program must allow for.
-`interleaving` then merges the roles.
+A role is traced as the branch that it is. `core.passes.roles` decides how the roles run.
 """
 
 from __future__ import annotations
@@ -12,12 +11,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from tilebridge.core import ir
+from tilebridge.core.ir.dtypes import uint64
+from tilebridge.core.ir.scheduled import extended
+from tilebridge.core.ir.signals import Arrive, Declare, Phases, SignalledCopy, Wait
+from tilebridge.core.passes.streams import is_load
 from tilebridge.frontends.tile import kernels, values
 from tilebridge.frontends.tile.builder import current
 from tilebridge.frontends.tile.control import Branch
 from tilebridge.frontends.tile.copies import copy
-from tilebridge.frontends.tile.interleaving import Arrive, Phases, Wait
-from tilebridge.frontends.tile.positions import invalid, unsupported
+from tilebridge.frontends.tile.positions import here, invalid, unsupported
 from tilebridge.frontends.tile.values import Value
 
 WARP_GROUP = 4 * kernels.WARP
@@ -44,7 +46,11 @@ def alloc_barrier(arrive_count: Any) -> Barriers:
     counts = tuple(values.static(count, "arrive_count") for count in given)
     if min(counts, default=0) < 1:
         raise invalid(f"arrive_count is {arrive_count}", "Each barrier waits for at least one thread.")
-    return Barriers(Phases(builder.take_name("barrier"), counts))
+    phases = Phases(
+        ir.Buffer.dense(builder.take_name("barrier"), uint64, ir.Space.SHARED, [len(counts)], here()), counts
+    )
+    builder.emit(Declare(phases))
+    return Barriers(phases)
 
 
 def _barrier(mbarrier: object, what: str) -> Barriers:
@@ -68,13 +74,18 @@ def mbarrier_arrive_expect_tx(mbarrier: object, tx: object) -> None:
 def mbarrier_wait_parity(mbarrier: object, parity: object) -> None:
     """Waits until the phase of that parity has ended."""
     barrier = _barrier(mbarrier, "A wait")
-    current().emit(Wait(barrier.phases, barrier.index, (values.pinned_offset(parity) % 2).equals(1)))
+    current().emit(Wait(barrier.phases, barrier.index, values.pinned_offset(parity) % 2))
 
 
-def tma_copy(src: object, dst: object, *, cluster_mask: object = None, **hints: Any) -> None:
+def tma_copy(src: object, dst: object, *, barrier: object = None, cluster_mask: object = None, **hints: Any) -> None:
     if cluster_mask is not None:
         raise unsupported("clusters of blocks are not supported", "Remove `cluster_mask`.")
+    items = current().block.items
+    count = len(items)
     copy(src, dst, eviction_policy=hints.get("eviction_policy"))
+    if barrier is not None and len(items) > count and is_load(items[-1]):
+        signal = _barrier(barrier, "T.tma_copy")
+        items[-1] = extended(items[-1], SignalledCopy, phases=signal.phases, index=signal.index)
 
 
 @contextlib.contextmanager

@@ -8,8 +8,8 @@ could have run side by side, so the results are the same.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -17,43 +17,35 @@ from tilebridge.core import ir
 from tilebridge.core.effects import Mode, own_accesses
 from tilebridge.core.errors import UnsupportedError
 from tilebridge.core.ir import Space, walk
-from tilebridge.core.ir.dtypes import boolean, int32
+from tilebridge.core.ir.dtypes import boolean, int32, uint64
 from tilebridge.core.ir.evaluate import evaluate
+from tilebridge.core.ir.signals import Arrive, Declare, Phases, SignalledCopy, ThreadCopy, Wait
+from tilebridge.core.passes.context import Context
 from tilebridge.core.passes.divergence import exits, varies
-from tilebridge.frontends.tile.turns import Carrier, Until, holds, in_turns, must_be_ready, placed
+from tilebridge.core.passes.roles.turns import Carrier, Until, holds, in_turns, must_be_ready, placed
 
 
-@dataclass(frozen=True, eq=False)
-class Phases:
-    """Barriers, each with the number of arrivals that ends a phase."""
-
-    name: str
-    counts: tuple[int, ...]
-
-    def count(self, index: ir.Expr) -> ir.Expr:
-        result: ir.Expr = ir.const(self.counts[0], int32)
-        for position, count in enumerate(self.counts):
-            result = result if count == self.counts[0] else ir.select(index.equals(position), count, result)
-        return result
+def merge_roles(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    """Afterwards no statement of `ir.signals` is left."""
+    return dataclasses.replace(kernel, body=merged(kernel.body, kernel.thread))
 
 
-@dataclass(frozen=True, eq=False)
-class Arrive(ir.Stmt):
-    phases: Phases
-    index: ir.Expr
+def at_once(stmt: ir.Stmt) -> ir.Body:
+    """A copy that may lag, as one that does not."""
+    if isinstance(stmt, SignalledCopy):
+        return (ir.Copy(stmt.source, stmt.dest, stmt.bulk, stmt.eviction, span=stmt.span),)
+    assert isinstance(stmt, ThreadCopy)
+    step = ir.Var.below("i", stmt.dest.extents[-1])
+    source, dest = ((*region.origin[:-1], region.origin[-1] + step) for region in (stmt.source, stmt.dest))
+    store = ir.Store(stmt.dest.buffer, dest, ir.select(stmt.mask, stmt.source.buffer[source], 0), span=stmt.span)
+    return (ir.For(step, ir.const(step.high + 1), (store,), unroll=True, span=stmt.span),)
 
 
-@dataclass(frozen=True, eq=False)
-class Wait(ir.Stmt):
-    """Until the barrier is no longer in an odd phase, or in an even one."""
-
-    phases: Phases
-    index: ir.Expr
-    is_odd: ir.Expr
-
-
-def merge_roles(body: ir.Body, thread: ir.Var) -> ir.Body:
-    branches = (stmt for stmt in walk.statements(body) if _splits_by_id(stmt, thread))
+def merged(body: ir.Body, thread: ir.Var) -> ir.Body:
+    if holds(body, Declare, ThreadCopy):
+        body = walk.transform(body, lambda s: () if isinstance(s, Declare) else None)
+        body = walk.transform(body, lambda s: at_once(s) if isinstance(s, SignalledCopy | ThreadCopy) else None)
+    branches = (stmt for stmt in walk.statements(body) if splits_by_id(stmt, thread))
     has_roles = holds(branches, Wait, *ir.TILE_STATEMENTS)
     if not has_roles and not holds(body, Arrive, Wait):
         return body
@@ -61,17 +53,17 @@ def merge_roles(body: ir.Body, thread: ir.Var) -> ir.Body:
     if not has_roles and not holds(merger.divergent, Wait):
         # With one role, every arrival that a wait needs comes before it.
         return walk.transform(body, lambda s: {Arrive: (), Wait: (ir.Barrier(span=s.span),)}.get(type(s)))
-    merged = walk.transform(merger.body(body, ir.TRUE), must_be_ready)
+    one = walk.transform(merger.body(body, ir.TRUE), must_be_ready)
     counters = [(counter, ir.const(at)) for counter in merger.counters.values() for at in range(counter.size)]
-    return placed([*(ir.Store(counter, (at,), ir.const(0, int32)) for counter, at in counters), *merged], body[0].span)
+    return placed([*(ir.Store(counter, (at,), ir.const(0, int32)) for counter, at in counters), *one], body[0].span)
 
 
-def _splits_by_id(stmt: ir.Stmt, thread: ir.Var) -> bool:
+def splits_by_id(stmt: ir.Stmt, thread: ir.Var) -> bool:
     is_static = isinstance(stmt, ir.If) and stmt.condition.free == {thread} and not stmt.condition.reads_memory
     return is_static and not exits((stmt,))
 
 
-def _is_joint(stmt: ir.Stmt) -> bool:
+def is_joint(stmt: ir.Stmt) -> bool:
     """Whether the whole block must run some of it."""
     return holds([stmt], Arrive, Wait, ir.Barrier, *ir.TILE_STATEMENTS)
 
@@ -104,7 +96,7 @@ class _Merger:
         return frozenset(ids[np.broadcast_to(evaluate(role, {self.thread: ids}), ids.shape)].tolist())
 
     def _is_role(self, stmt: ir.Stmt) -> bool:
-        return _splits_by_id(stmt, self.thread) and _is_joint(stmt)
+        return splits_by_id(stmt, self.thread) and is_joint(stmt)
 
     def _arms(self, stmt: ir.Stmt, role: ir.Expr) -> Iterator[tuple[ir.Expr, ir.Body]]:
         assert isinstance(stmt, ir.If)
@@ -144,10 +136,10 @@ class _Merger:
         """Whether all threads run it, though it belongs to a role."""
         if walk.bodies(stmt) and not isinstance(stmt, ir.Parallel):
             inner = [each for nested in walk.bodies(stmt) for each in nested if not isinstance(each, ir.Let)]
-            return _is_joint(stmt) or (not self._differs(stmt) and any(map(self._is_common, inner)))
+            return is_joint(stmt) or (not self._differs(stmt) and any(map(self._is_common, inner)))
         if isinstance(stmt, ir.Store):
             return stmt.buffer.space is Space.LOCAL and stmt.buffer.storage not in self.private
-        return _is_joint(stmt) or (isinstance(stmt, ir.Let | ir.Break | ir.Continue) and not self._differs(stmt))
+        return is_joint(stmt) or (isinstance(stmt, ir.Let | ir.Break | ir.Continue) and not self._differs(stmt))
 
     def body(self, body: ir.Body, role: ir.Expr) -> ir.Body:
         code: list[ir.Stmt] = []
@@ -193,7 +185,7 @@ class _Merger:
             case Arrive():
                 return [self._arrive(stmt.phases, stmt.index, arrivals)]
             case Wait():
-                return [Until(self._is_odd(stmt.phases, stmt.index) ^ stmt.is_odd), ir.Barrier()]
+                return [Until(self._is_odd(stmt.phases, stmt.index) ^ stmt.parity.equals(1)), ir.Barrier()]
             case ir.Barrier():
                 return self._meet(stmt, arrivals)
             case ir.Parallel():
@@ -211,7 +203,7 @@ class _Merger:
     def _counter(self, phases: Phases) -> ir.Buffer:
         """The arrivals so far, modulo those of two phases."""
         if phases not in self.counters:
-            self.counters[phases] = ir.Buffer.dense(phases.name, int32, Space.LOCAL, [len(phases.counts)])
+            self.counters[phases] = ir.Buffer.dense(phases.memory.name, int32, Space.LOCAL, [len(phases.counts)])
         return self.counters[phases]
 
     def _arrive(self, phases: Phases, index: ir.Expr, arrivals: int) -> ir.Stmt:
@@ -225,7 +217,8 @@ class _Merger:
         count = barrier.count or len(frozenset[int]().union(*map(self._threads, self.synchronising)))
         if barrier.waits and count <= arrivals:
             return [ir.Barrier()]
-        phases = self.named.setdefault((barrier.name, count), Phases("arrivals", (count,)))
+        new = Phases(ir.Buffer.dense("arrivals", uint64, Space.SHARED, [1]), (count,))
+        phases = self.named.setdefault((barrier.name, count), new)
         was_odd, is_odd = ir.Var("was_odd", boolean), self._is_odd(phases, ir.ZERO)
         waiting = [Until(is_odd ^ was_odd), ir.Barrier()] if barrier.waits else []
         return [ir.Let(was_odd, is_odd), self._arrive(phases, ir.ZERO, arrivals), *waiting]

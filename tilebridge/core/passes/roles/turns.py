@@ -136,9 +136,9 @@ class _Machine:
 
 
 def in_turns(bodies: Sequence[ir.Body]) -> ir.Body:
-    """A body that waits for nothing runs first, and whole."""
-    free = [stmt for body in bodies if not holds(body, Until) for stmt in body]
-    waiting = [body for body in bodies if holds(body, Until)]
+    """The bodies start in order, and each runs until it must wait."""
+    first = next((place for place, body in enumerate(bodies) if holds(body, Until)), len(bodies))
+    free, waiting = [stmt for body in bodies[:first] for stmt in body], [body for body in bodies[first:] if body]
     if len(waiting) < 2:
         return (*free, *(stmt for body in waiting for stmt in body))
     moved = _register("moved", boolean)
