@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilebridge.core import ir
+from tilebridge.core import forks, ir
 from tilebridge.core.errors import ProgramError, TileError
 from tilebridge.frontends.tile import dtypes
 from tilebridge.frontends.tile.buffers import Element, Variable
@@ -37,6 +37,7 @@ class PrimFunc:
         raise invalid(f"{self.program.name} is traced, but not compiled", hint)
 
 
+@forks.shielded()
 def prim_func(function: Callable[..., object] | None = None, *, name: str = "", outputs: Sequence[int] = ()) -> Any:
     """Traces a function of annotated tensors and scalars. `outputs` are the parameters that a call allocates."""
     if function is None:

@@ -9,11 +9,11 @@ import functools
 import inspect
 import linecache
 import sys
-import threading
 import tokenize
 from collections.abc import Callable, Iterator, Mapping
 from types import CellType, CodeType, FrameType, FunctionType
 
+from tilebridge.core import forks
 from tilebridge.core.errors import ProgramError, Span, TileError, UnsupportedError
 from tilebridge.frontends.tile.builder import current
 from tilebridge.frontends.tile.dtypes import dtype
@@ -22,7 +22,7 @@ from tilebridge.frontends.tile.positions import invalid, span_of
 from tilebridge.frontends.tile.rewrite import rewrite
 
 _POSTPONED = __future__.annotations.compiler_flag
-_PARSING = threading.RLock()
+_PARSING = forks.lock()
 """Python 3.11 counts the depth of AST conversions in one global, and fails if two threads interleave."""
 
 
