@@ -22,6 +22,7 @@ from tilebridge.core.ir.dtypes import (
     int64,
     uint16,
     uint32,
+    uint64,
 )
 from tilebridge.core.options import Options
 from tilebridge.core.target import Target
@@ -60,6 +61,10 @@ class CudaDialect(Dialect):
     def count_bits(self, op: Op, value: Term) -> Term:
         assert value.dtype
         return call(("__popc" if op is Op.POPCOUNT else "__clz") + "ll" * (value.dtype.bits == 64), (value,), int32)
+
+    def wide_product(self, a: Term, b: Term) -> Term:
+        # From C, NVVM makes one multiplication for each half that is used, and an addition besides.
+        return self._pure("mul.wide.u32 $r, $0, $1;", (a, b), uint64)
 
     def operation(self, op: Op, args: Sequence[Term], dtype: DType) -> Term:
         if op in (Op.MIN, Op.MAX):
