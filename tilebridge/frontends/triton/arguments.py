@@ -58,9 +58,15 @@ def presented(value: Any) -> Any:
     return Pointer(value) if not hasattr(value, "data_ptr") and arrays.is_array(value) else value
 
 
-def allocation_of(value: Any) -> Allocation:
+def owner_of(value: Any) -> Any:
+    """The array behind a pointer that is wrapped, as by `triton.reinterpret`."""
     while not arrays.is_array(value) and hasattr(value, "base"):
         value = value.base
+    return value
+
+
+def allocation_of(value: Any) -> Allocation:
+    value = owner_of(value)
     if arrays.is_torch(value):
         storage, device = value.untyped_storage(), value.device
         if device not in _places or value.is_neg():
@@ -115,6 +121,11 @@ class Layout:
                     yield (*path, field, axis), Leaf(f"{name}_{field}_{axis}", dtype)
         else:
             yield path, Leaf(name, self._dtype(name, re.sub(r"^\*k?", "", kind)), kind.startswith("*"))
+
+    def owners(self, arguments: Sequence[Any]) -> list[Any]:
+        """The array of each pointer."""
+        pairs = zip(self.paths, self.leaves, strict=True)
+        return [owner_of(follow(arguments, path)) for path, leaf in pairs if leaf.is_pointer]
 
     def read(self, arguments: Sequence[Any]) -> tuple[list[Any], dict[int, Allocation]]:
         """The leaves' numbers, and each pointer's allocation by the position of its address among them."""

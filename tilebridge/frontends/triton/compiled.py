@@ -10,11 +10,11 @@ import hashlib
 import math
 import operator
 import os
-import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tilebridge.core import forks
 from tilebridge.core.errors import ArgumentError, TargetError, UnsupportedError
 from tilebridge.core.ir import Buffer, Guards, SizeFacts
 from tilebridge.core.ir.program import LARGEST_SIZE
@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 
 _ALIGNMENT = 16
 _SIZES = SizeFacts(0, (1 << 31) - 1), SizeFacts(0, LARGEST_SIZE)
-_lock = threading.RLock()
+_lock = forks.lock()
 
 
 class Bound(NamedTuple):
@@ -191,6 +191,7 @@ class Compiled:
                 raise ArgumentError(f"argument {listed}, but {error.message}", self.span, hint) from None
         return self._places[places]
 
+    @forks.shielded()
     def _prepare(
         self, arguments: Sequence[Any], grid: Sequence[int], needs_device: bool
     ) -> tuple[list[Any], Choice, Variant]:
@@ -232,7 +233,9 @@ class Compiled:
             )
             raise UnsupportedError(message, self.span)
         launch = variant.bind(choice.slots(numbers, device)) if min(grid) > 0 else lambda _: None
-        like = None if device.place == HOST else next(filter(arrays.is_torch, arguments), None)
+        owners = [] if device.place == HOST else self.layout.owners(arguments)
+        launch = arrays.awaited(launch, device) if any(map(arrays.is_foreign, owners)) else launch
+        like = next(filter(arrays.is_torch, owners), None)
         return Bound(launch, arrays.stream_reader(device.place, like), self)
 
     @property

@@ -6,11 +6,11 @@ import contextlib
 import importlib
 import os
 import re
-import threading
 from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
+from tilebridge.core import forks
 from tilebridge.core.errors import ArgumentError, ProgramError, Span, TargetError, TileError
 from tilebridge.core.target import Target
 
@@ -33,7 +33,7 @@ _FRONTEND_OPTIONS = {
     "allowed_dot_input_precisions": ("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6"),
     "max_num_imprecise_acc_default": 0,
 }
-_lock = threading.RLock()
+_lock = forks.lock()
 
 
 def require_triton() -> Any:

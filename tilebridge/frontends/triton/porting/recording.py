@@ -56,8 +56,6 @@ class Record:
 def _bytes_of(value: Any, allocation: Allocation) -> Any:
     if allocation.place == HOST:
         return arrays.host_run(allocation.start, allocation.end - allocation.start, uint8).copy()
-    while not arrays.is_array(value):
-        value = value.base
     if not arrays.is_torch(value):
         return arrays.on_host(value).ravel(order="K").view(np.uint8)
     return value.new_empty(0, dtype=arrays.torch_dtype("uint8")).set_(value.untyped_storage().clone())
@@ -66,10 +64,10 @@ def _bytes_of(value: Any, allocation: Allocation) -> Any:
 def flat_copies(compiled: Compiled, arguments: Sequence[Any]) -> dict[int, Any]:
     """Pointers into one allocation share its copy."""
     layout, copies, flat = compiled.layout, {}, {}
-    pointers = [(path, leaf) for path, leaf in zip(layout.paths, layout.leaves, strict=True) if leaf.is_pointer]
-    for (path, leaf), (at, allocation) in zip(pointers, layout.read(arguments)[1].items(), strict=True):
+    for owner, (at, allocation) in zip(layout.owners(arguments), layout.read(arguments)[1].items(), strict=True):
+        leaf = compiled.leaf_at[at]
         if allocation[1:3] not in copies:
-            copies[allocation[1:3]] = _bytes_of(follow(arguments, path), allocation)
+            copies[allocation[1:3]] = _bytes_of(owner, allocation)
         rest = copies[allocation[1:3]][allocation.address - allocation.start :]
         rest = rest[: len(rest) - len(rest) % leaf.dtype.bytes]
         flat[at] = rest.view(arrays.torch_dtype(leaf.dtype.name) if arrays.is_torch(rest) else leaf.dtype.numpy)
