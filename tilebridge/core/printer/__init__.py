@@ -3,6 +3,7 @@
 The text is the same in every process, and its length is linear in the size of the expression graph.
 """
 
+from tilebridge.core.printer import signals  # noqa: F401  It registers its statements.
 from tilebridge.core.printer.expressions import print_expression
 from tilebridge.core.printer.programs import print_kernel, print_program
 
