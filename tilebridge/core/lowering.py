@@ -53,6 +53,9 @@ from tilebridge.core.target import Machine
 
 Observer = Callable[[str, Kernel, float], None]
 
+_WINDOWS = (1 << 15, 1 << 13, 1 << 10)
+"""The values of `Thrift.window` to try."""
+
 _BUILT_IN = {
     Phase.TILE: (specialise, canonicalise, check_convergence, shuffle_through_memory, settle_masks),
     Phase.SCHEDULE: (
@@ -155,9 +158,12 @@ def _thriftier(context: Context) -> Thrift | None:
     if thrift.staged_stores and context.has_staged_stores:
         return dataclasses.replace(thrift, staged_stores=False)
     if context.has_staged_loads:
-        return Thrift(extra_stages=False, staged_loads=False)
-    leaner = Thrift(extra_stages=False, staged_loads=False, fewer_stages=thrift.fewer_stages + 1)
-    return leaner if context.deepest_ring > 1 else None
+        return Thrift(extra_stages=False, staged_loads=False, window=thrift.window)
+    lean = Thrift(extra_stages=False, staged_loads=False, window=thrift.window)
+    if context.deepest_ring > 1:
+        return dataclasses.replace(lean, fewer_stages=thrift.fewer_stages + 1)
+    smaller = [size for size in _WINDOWS if size < min(thrift.window, context.largest_exchange)]
+    return dataclasses.replace(lean, window=smaller[0]) if smaller else None
 
 
 def launchable(kernel: Kernel, context: Context) -> ThreadKernel:
