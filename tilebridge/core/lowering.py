@@ -44,6 +44,8 @@ from tilebridge.core.passes.order_gemms import order_gemms
 from tilebridge.core.passes.overlap_gemms import overlap_gemms
 from tilebridge.core.passes.place_barriers import place_barriers
 from tilebridge.core.passes.place_waits import place_waits
+from tilebridge.core.passes.roles.concurrent import passes_for
+from tilebridge.core.passes.roles.merge import merge_roles
 from tilebridge.core.passes.settle_masks import settle_masks
 from tilebridge.core.passes.shuffles import legalise_shuffles, shuffle_through_memory
 from tilebridge.core.passes.specialise import specialise
@@ -57,7 +59,7 @@ _WINDOWS = (1 << 15, 1 << 13, 1 << 10)
 """The values of `Thrift.window` to try."""
 
 _BUILT_IN = {
-    Phase.TILE: (specialise, canonicalise, check_convergence, shuffle_through_memory, settle_masks),
+    Phase.TILE: (merge_roles, specialise, canonicalise, check_convergence, shuffle_through_memory, settle_masks),
     Phase.SCHEDULE: (
         stage_loads,
         choose_gemms,
@@ -140,7 +142,7 @@ def lower(
 
 
 def _run(order: Sequence[Pass], kernel: Kernel, context: Context, observe: Observer | None) -> Kernel:
-    for each in order:
+    for each in passes_for(order, kernel, context):
         start = time.perf_counter()
         kernel = each.run(kernel, context)
         if observe:

@@ -170,7 +170,9 @@ def _box(tile: Region, span: int) -> tuple[int, ...] | None:
     buffer, size, shape = tile.buffer, tile.buffer.dtype.bytes, tile.shape
     first = next(axis for axis, extent in enumerate(tile.extents) if extent > 1)
     start = sum((at * stride for at, stride in zip(tile.origin, buffer.strides, strict=True)), const(0))
-    if tile.extents[first + 1 :] != buffer.extents[first + 1 :] or tile.extents[-1] == 1:
+    takes_panels = span and not tile.origin[-1].divisor * size % span and not tile.extents[-1] * size % span
+    inner = slice(first + 1, -1 if takes_panels else None)
+    if tile.extents[inner] != buffer.extents[inner] or tile.extents[-1] == 1:
         return None
     if span:
         rows_aligned = tile.origin[-2].divisor % SWIZZLE_ROWS == 0 and tile.extents[-2] % SWIZZLE_ROWS == 0

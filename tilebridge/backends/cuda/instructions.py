@@ -102,6 +102,14 @@ class AsyncCopyWait(Instruction):
 
 
 @dataclass(frozen=True)
+class AsyncCopyArrive(Instruction):
+    """`cp.async.mbarrier.arrive.shared::cta.b64`: the phase also waits for this thread's copies so far.
+
+    Operand: the mbarrier.
+    """
+
+
+@dataclass(frozen=True)
 class TensorLoad(Instruction):
     """`cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes`.
 

@@ -97,6 +97,8 @@ def _copy_text(op: Instruction, first: object) -> str | None:
     match op:
         case isa.AsyncCopy():
             return f"cp.async.{'cg' if op.size == 16 else 'ca'}.shared.global [$0], [$1], {op.size}, $2;"
+        case isa.AsyncCopyArrive():
+            return "cp.async.mbarrier.arrive.shared::cta.b64 [$0];"
         case isa.AsyncCopyCommit():
             return "cp.async.commit_group;"
         case isa.AsyncCopyWait():
