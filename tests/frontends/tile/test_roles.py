@@ -108,13 +108,14 @@ def test_roles_that_would_hang_stop_with_a_message():
 
 
 def test_a_roles_loop_cannot_use_its_threads_ids():
-    with pytest.raises(tilebridge.TileError, match="depends on its own threads"):
+    @T.prim_func
+    def kernel(Out: T.Tensor((64,), "int32")):
+        with T.Kernel(1, threads=256), T.ws(1):
+            for i in T.Parallel(64):
+                Out[i] = T.get_thread_binding()
 
-        @T.prim_func
-        def kernel(Out: T.Tensor((64,), "int32")):
-            with T.Kernel(1, threads=256), T.ws(1):
-                for i in T.Parallel(64):
-                    Out[i] = T.get_thread_binding()
+    with pytest.raises(tilebridge.TileError, match="depends on its own threads"):
+        tilebridge.compile(kernel, target="sim:cuda:sm_80")
 
 
 def test_asynchronous_copies_arrive(launch):
@@ -169,3 +170,122 @@ def test_a_barrier_orders_threads_where_nothing_else_does(run):
     manual = {tilebridge.PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC: True}
     run(tilebridge.compile(kernel, pass_configs=manual), out := np.zeros(64, np.int32))
     assert (out == np.arange(64)[::-1]).all()
+
+
+def two_consumers(gather: str, stages: int = 2):
+    """One role gathers rows of K. The second multiplies by them, and hands its product to the third."""
+
+    @T.prim_func
+    def kernel(
+        Q: T.Tensor((64, 64), "float16"),
+        K: T.Tensor((300, 64), "float16"),
+        Rows: T.Tensor((5, 64), "int32"),
+        Out: T.Tensor((2, 64, 64), "float32"),
+    ):
+        with T.Kernel(1, threads=384):
+            q, k = T.alloc_shared((64, 64), "float16"), T.alloc_shared((stages, 64, 64), "float16")
+            scores = T.alloc_shared((64, 64), "float16")
+            s, left, right = (T.alloc_fragment((64, 64), "float32") for _ in range(3))
+            full, free = T.alloc_barrier([128] * stages), T.alloc_barrier([256] * stages)
+            ready, taken = T.alloc_barrier(128), T.alloc_barrier(1)
+            t = T.get_thread_binding()
+            T.copy(Q, q)
+            T.clear(right)
+            if t >= 256:
+                for i in range(5):
+                    T.barrier_wait(free[i % stages], i // stages + 1)
+                    if gather == "threads":
+                        for r in range(4):
+                            row, column = r * 16 + (t - 256) // 8, t % 8 * 8
+                            T.ptx_cp_async(k[i % stages, row, column], K[Rows[i, row], column], 8, row != 3)
+                    else:
+                        for half in [0, 32]:
+                            start = Rows[i, 0] + half
+                            source, dest = K[start : start + 32, :], k[i % stages, half : half + 32, :]
+                            T.tma_copy(source, dest, barrier=full[i % stages])
+                    T.cp_async_barrier_noinc(full[i % stages])
+            elif t < 128:
+                T.clear(left)
+                for i in range(5):
+                    T.barrier_wait(full[i % stages], i // stages)
+                    T.wgmma_gemm(q, k[i % stages, :, :], s, transpose_B=True, clear_accum=True)
+                    T.barrier_wait(taken, i + 1)
+                    T.copy(s, scores)
+                    T.barrier_arrive(ready)
+                    T.gemm(scores, k[i % stages, :, :], left)
+                    T.barrier_arrive(free[i % stages])
+                T.copy(left, Out[0, :, :])
+            else:
+                for i in range(5):
+                    T.barrier_wait(ready, i)
+                    T.gemm(scores, k[i % stages, :, :], right, transpose_B=True)
+                    T.barrier_arrive(free[i % stages])
+                    if t == 128:
+                        T.barrier_arrive(taken)
+                T.copy(right, Out[1, :, :])
+
+    return kernel
+
+
+@pytest.mark.parametrize("gather", ["threads", "engine"])
+def test_roles_hand_tiles_to_each_other(launch, gather):
+    q, k = (RANDOM.integers(-1, 2, shape).astype(np.float16) for shape in ((64, 64), (300, 64)))
+    rows = RANDOM.integers(0, 320, (5, 64), np.int32)
+    launch(two_consumers(gather), q, k, rows, out := np.zeros((2, 64, 64), np.float32))
+    tiles = np.pad(k, ((0, 99), (0, 0)))[rows if gather == "threads" else rows[:, :1] + np.arange(64)].astype(float)
+    tiles[:, 3] *= gather != "threads"
+    scores = q @ tiles.transpose(0, 2, 1)
+    assert (out == [(scores @ tiles).sum(0), (scores @ tiles.transpose(0, 2, 1)).sum(0)]).all()
+
+
+@pytest.mark.parametrize(("gather", "way"), [("threads", "the next arrival reports"), ("engine", "reports to full")])
+def test_roles_keep_their_schedule_on_hopper(gather, way):
+    explanation = tilebridge.compile(two_consumers(gather), target="cuda:sm_90a").explain()
+    assert "roles run side by side" in explanation and way in explanation and " 0 bytes spilled" in explanation
+
+
+def test_the_simulator_finds_a_role_that_does_not_wait():
+    @T.prim_func
+    def kernel(X: T.Tensor((2, 128), "int32"), Y: T.Tensor((2, 128), "int32")):
+        with T.Kernel(1, threads=256):
+            slot, full = T.alloc_shared((128,), "int32"), T.alloc_barrier([128, 128])
+            for i in range(2):
+                with T.ws(0):
+                    T.copy(X[i, :], slot)
+                    T.barrier_arrive(full[i])
+                with T.ws(1):
+                    T.barrier_wait(full[i], 0)
+                    T.copy(slot, Y[i, :])
+
+    with pytest.raises(tilebridge.TileError, match="slot"):
+        tilebridge.compile(kernel, target="sim:cuda:sm_90a")(*np.zeros((2, 2, 128), np.int32))
+
+
+@pytest.mark.parametrize("flaw", ["no wait", "early arrival", "common fragment", "common store"])
+def test_roles_that_count_on_the_order_of_the_source_take_turns(launch, flaw):
+    @T.prim_func
+    def kernel(X: T.Tensor((128,), "int32"), Y: T.Tensor((128,), "int32")):
+        with T.Kernel(1, threads=256):
+            slot, tile = T.alloc_shared((128,), "int32"), T.alloc_fragment((128,), "int32")
+            full, done, t = T.alloc_barrier(128), T.alloc_barrier(128), T.get_thread_binding()
+            if flaw == "common store":
+                slot[t // 2] = X[t // 2]
+            with T.ws(1):
+                if flaw == "early arrival":
+                    T.mbarrier_arrive_expect_tx(full, 512)
+                    T.tma_copy(X, slot, barrier=full)
+                else:
+                    if flaw != "common store":
+                        T.copy(X, tile if flaw == "common fragment" else slot)
+                    T.barrier_arrive(full)
+            with T.ws(0):
+                if flaw != "no wait":
+                    T.barrier_wait(full, 0)
+                T.copy(tile if flaw == "common fragment" else slot, Y)
+                T.barrier_arrive(done)
+            with T.ws(1):
+                T.barrier_wait(done, 0)
+
+    launch(kernel, x := np.arange(128, dtype=np.int32), y := np.zeros_like(x))
+    assert (y == x).all()
+    assert "the roles take turns" in tilebridge.compile(kernel, target="sim:cuda:sm_90a").explain()

@@ -8,7 +8,6 @@ from typing import Any
 
 from tilebridge.core import ir
 from tilebridge.core.ir import walk
-from tilebridge.core.passes.roles.merge import merged
 from tilebridge.frontends.tile import values
 from tilebridge.frontends.tile.builder import Launch, Role, current
 from tilebridge.frontends.tile.grid_sync import split
@@ -76,7 +75,7 @@ class Kernel:
             builder = current()
             launch, builder.launch = builder.kernel("T.Kernel"), None
             name = self.name or (f"{builder.name}_{len(builder.kernels)}" if builder.kernels else builder.name)
-            body = merged(walk.transform(builder.close(), by_atomics), launch.thread)
+            body = walk.transform(builder.close(), by_atomics)
             kernel = ir.Kernel(
                 name, self.grid, launch.blocks, launch.threads, launch.thread, body, self.span, launch.band
             )
