@@ -102,7 +102,8 @@ class _Finder:
 
     def exec_module(self, module: ModuleType) -> None:
         if module.__name__.partition(".")[2] in _LANGUAGES:
-            sys.modules[module.__name__] = importlib.import_module(_LANGUAGE)
+            source = "tilebridge.compat.language" if self.root == "tilelang" else _LANGUAGE
+            sys.modules[module.__name__] = importlib.import_module(source)
 
 
 def serve_paths() -> None:

@@ -139,7 +139,6 @@ IN_KERNEL = [
     ("for i in T.unroll(10**7): A[i] = 1  # !", "unrolls to more than 200000 statements"),
     ("for i in iter(int, 1): pass  # !", "still running after 200000 rounds"),
     ("T.alloc_local((10**8,))  # !", "400000000 bytes on each thread"),
-    ("A[t] = T.cast(T.uint16(A[t]) << 20, 'uint32')  # !", "shifts every bit out of its uint16"),
     ("T.reduce_summ(F, S)  # !", "Did you mean T.reduce_sum?"),
     ("tilebridge.layout.make_volta_layout(S)  # !", "tilebridge.layout.make_volta_layout is not supported"),
 ]

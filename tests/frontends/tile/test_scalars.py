@@ -160,3 +160,27 @@ def test_limits(launch):
     out = np.zeros(5)
     launch(kernel, out)
     assert_array_equal(out, [65504, -128, -np.inf, np.nan, float(np.float16(0.1))])
+
+
+def test_a_cast_sees_the_bits_that_a_narrow_shift_pushed_out(elementwise):
+    x = np.array([0x0FFF, 0x8001, 7], np.uint16)
+    wide = x.astype(np.uint32)
+    assert_array_equal(elementwise(lambda a: T.cast(a << 20, "uint32"), "uint32", x), wide << 20)
+    assert_array_equal(elementwise(lambda a: (a << 8 | a >> 4).astype("uint32"), "uint32", x), wide << 8 | wide >> 4)
+
+    @T.macro
+    def named(a):
+        shifted = a << 8
+        return T.cast(shifted, "uint32")
+
+    assert_array_equal(elementwise(named, "uint32", x), x << 8)
+
+
+def test_copysign_and_nextafter_keep_the_dtype_of_their_first_operand(elementwise):
+    x = np.array([1, 1, -0.0, 65504, 2], np.float16)
+    y = np.array([1 + 1e-12, -1e-300, -1e-300, -np.inf, 2], np.float64)
+    expected = np.nextafter(x, np.array([np.inf, -np.inf, -np.inf, -np.inf, 2], np.float16))
+    assert_array_equal(elementwise(T.nextafter, "float64", x, y), expected)
+    payloads = np.array([0x7C01, 0xFE01, 0x8001, 0, 0x3C00], np.uint16)
+    copied = elementwise(T.copysign, "float16", payloads.view(np.float16), y).view(np.uint16)
+    assert_array_equal(copied, payloads & 0x7FFF | (y < 0) * 0x8000)

@@ -186,12 +186,14 @@ def clamp_symmetric(x: object, limit: object) -> Value:
 
 
 def nextafter(x: object, towards: object) -> Value:
+    """A step in the dtype of `x`, if that is a float. The direction is found before `towards` is rounded to it."""
     start, end = (Value(each) for each in values.promote([x, towards])[0])
     if not start.stored.is_float:
         raise invalid(f"T.nextafter needs floats, not {start.dtype}", "Add or subtract 1.")
-    whole = dtypes.dtype(f"int{start.dtype.bits}")
-    stepped = scalars.reinterpret(start, whole) + whole(scalars.if_then_else((start < end) == (start > 0), 1, -1))
-    least = scalars.copysign(scalars.reinterpret(whole(1), start.dtype), end)
-    moved = scalars.if_then_else(start == 0, least, scalars.reinterpret(stepped, start.dtype))
+    own = x if isinstance(x, Value) and x.stored.is_float else start
+    kind, whole = own.dtype, dtypes.dtype(f"int{own.dtype.bits}")
+    stepped = scalars.reinterpret(own, whole) + whole(scalars.if_then_else((start < end) == (start > 0), 1, -1))
+    least = scalars.copysign(scalars.reinterpret(whole(1), kind), end)
+    moved = scalars.if_then_else(start == 0, least, scalars.reinterpret(stepped, kind))
     unordered = scalars.isnan(start) | scalars.isnan(end)
-    return scalars.if_then_else(unordered, start + end, scalars.if_then_else(start == end, end, moved))
+    return scalars.if_then_else(unordered, kind(start + end), scalars.if_then_else(start == end, kind(end), moved))

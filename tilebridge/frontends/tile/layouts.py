@@ -29,7 +29,7 @@ class LayoutHint:
     def _derived(self, *args: object, **keywords: object) -> LayoutHint:
         return LayoutHint()
 
-    repeat = replicate = condense_rep_var = _derived
+    repeat = replicate = reshape = expand = condense_rep_var = _derived
 
 
 class Layout(LayoutHint):

@@ -6,6 +6,7 @@ import enum
 
 from tilebridge.core import ir
 from tilebridge.core.ir import Space
+from tilebridge.core.ir.dtypes import float32
 from tilebridge.frontends.tile import values
 from tilebridge.frontends.tile.buffers import Box, as_box
 from tilebridge.frontends.tile.builder import current
@@ -76,5 +77,5 @@ def gemm(
     _check_dtypes(*boxes)
     clear = values.Value(values.condition(clear_accum)).pinned("clear")
     split = ir.WarpPolicy(GemmWarpPolicy(policy).name)
-    tf32 = tf32 or "tfloat32" in (boxes[0].dtype, boxes[1].dtype)
+    tf32 = (tf32 and a.buffer.dtype is float32) or "tfloat32" in (boxes[0].dtype, boxes[1].dtype)
     builder.emit(ir.Gemm(a, b, c, bool(transpose_A), bool(transpose_B), clear, split, tf32))

@@ -77,7 +77,7 @@ bitwise_and, bitwise_or, bitwise_xor = map(_binary_function, (Op.AND, Op.OR, Op.
 popcount, clz = _bit_count(Op.POPCOUNT), _bit_count(Op.CLZ)
 exp, exp2, exp10, expm1 = map(_real_function, (Op.EXP, Op.EXP2, Op.EXP10, Op.EXPM1))
 log, log2, log10, log1p = map(_real_function, (Op.LOG, Op.LOG2, Op.LOG10, Op.LOG1P))
-sqrt, rsqrt, erf, fma, copysign = map(_real_function, (Op.SQRT, Op.RSQRT, Op.ERF, Op.FMA, Op.COPYSIGN))
+sqrt, rsqrt, erf, fma = map(_real_function, (Op.SQRT, Op.RSQRT, Op.ERF, Op.FMA))
 sin, cos, tan, sinh, cosh, tanh = map(_real_function, (Op.SIN, Op.COS, Op.TAN, Op.SINH, Op.COSH, Op.TANH))
 asin, acos, atan, atan2 = map(_real_function, (Op.ASIN, Op.ACOS, Op.ATAN, Op.ATAN2))
 isnan, isinf = _real_function(Op.ISNAN), _real_function(Op.ISINF)
@@ -92,6 +92,15 @@ def round(x: object, rounding_mode: str = "ties-to-even") -> Value:
         raise invalid(f"there is no rounding mode {rounding_mode!r}", "Use ties-to-even or ties-away-from-zero.")
     whole = trunc(x)
     return if_then_else(abs(as_value(x) - whole) >= 0.5, whole + copysign(whole.dtype(1), x), whole)
+
+
+def copysign(x: object, sign: object) -> Any:
+    """In the dtype of `x`, if that is a device float: no other bit of it changes."""
+    if isinstance(x, Value) and x.stored.is_float and isinstance(sign, Value) and sign.stored is not x.stored:
+        source = sign if sign.stored.is_float else values.widened(sign)
+        is_negative = reinterpret(source, f"int{source.stored.bits}") < 0
+        sign = Value(ir.select(is_negative.expr, ir.const(-1, x.stored), ir.const(1, x.stored)))
+    return _real_function(Op.COPYSIGN)(x, sign)
 
 
 def abs(x: object) -> Any:
@@ -155,13 +164,8 @@ def Not(a: object) -> Value:
 def cast(value: object, dtype: Any, round: str = "", sat: bool = True, rbits: object = None) -> Any:
     if round not in ("", "rn") or not sat or rbits is not None:
         raise unsupported(f"T.cast does not support round={round!r}, sat={sat}", "It rounds to nearest and saturates.")
-    if (
-        isinstance(value, Value)
-        and ir.is_op(shift := value.expr, Op.SHL)
-        and 32 > shift.dtype.bits <= shift.args[1].low
-    ):
-        message = f"`{value!r}` shifts every bit out of its {shift.dtype} before it is cast"
-        raise invalid(message, "Narrow integers are not widened as in C. Cast first, and then shift.")
+    if isinstance(value, values.Shifted) and getattr(dtype, "lanes", 1) == 1:
+        return value.astype(dtype)
     return dtype(value) if getattr(dtype, "lanes", 1) > 1 else dtypes.dtype(dtype)(value)
 
 

@@ -148,6 +148,20 @@ class Coded(Value):
         return self._dtype
 
 
+class Shifted(Value):
+    """A narrow integer computed from a left shift. As in C, a cast sees the bits that were shifted past its top."""
+
+    __slots__ = ("wide",)
+
+    def __init__(self, expr: ir.Expr, wide: Value) -> None:
+        super().__init__(expr)
+        self.wide = wide
+
+    def astype(self, dtype: object) -> Value:
+        kind = dtypes.dtype(dtype)
+        return kind(self.wide if kind.stored.is_integer and kind.bits > self.stored.bits else self)
+
+
 def pattern(value: object, dtype: dtypes.dtype) -> ir.Expr:
     """The bits of a value that is converted to a dtype with a `Code`."""
     assert dtype.code
@@ -293,7 +307,12 @@ def binary(op: Op, a: object, b: object) -> Value:
         raise invalid(f"`//` and `%` need integers, not {kind}", "Use T.floor(a / b), or T.fmod(a, b).")
     if op not in _KEEP_BOOL:
         left, right = _counted(left), _counted(right)
-    return Value(ir.apply(op, left, right), is_index)
+    result = ir.apply(op, left, right)
+    if result.dtype.is_integer and result.dtype.bits < 32 and (op is Op.SHL or Shifted in (type(a), type(b))):
+        pairs = ((a, left), (b, right))
+        wide = [item.wide if isinstance(item, Shifted) else Value(ir.cast(own, int32)) for item, own in pairs]
+        return Shifted(result, binary(op, *wide))
+    return Value(result, is_index)
 
 
 def real(op: Op, *operands: object) -> Value:
