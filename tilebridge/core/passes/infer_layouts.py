@@ -164,16 +164,17 @@ class _Inference:
 
     def _strays(self, loop: Parallel, placement: Placement, uses: list[Access]) -> set[Buffer]:
         """The fragments of which the loop needs elements that other threads hold."""
-        alone = has_side_effects(loop) and placement.layout.owners < self.context.threads
-        strays = set()
+        strays, written = set(), {access.buffer for access in uses if access.mode is not Mode.READ}
         for access in uses:
             layout = self.layouts[access.buffer]
             register = placement.register_of(layout, access.region.origin)
             writes = access.mode is not Mode.READ
             irregular = register is None or register.reads_memory or self.divergence.varies(register)
-            if irregular or (writes and (alone or not placement.reaches_replicas(layout))):
+            if irregular or (writes and not placement.reaches_replicas(layout)):
                 strays.add(access.buffer)
-        return strays
+        # Only one replica of a point may store to memory, or to a shared copy. The others would keep old values.
+        alone = placement.layout.owners < self.context.threads and (strays & written or has_side_effects(loop))
+        return strays | written if alone else strays
 
     def _thread_strays(self, statements: Iterable[Stmt]) -> Iterator[Buffer]:
         """The same for per-thread code, which can use a fragment in place only if every thread holds all of it."""
