@@ -1,17 +1,18 @@
-"""The program of a fresh process that times one compilation or one tuning. Imports are counted apart."""
+"""What a fresh process does to time one first call or one tuning. Imports and inputs are made ready beforehand."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import importlib.util
-import pickle
 import pkgutil
-import sys
+import re
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilebridge.bench import languages, triton_source
 from tilebridge.bench.contenders import BRIDGED, OURS, OWN, TILELANG, TRITON
@@ -19,15 +20,21 @@ from tilebridge.bench.settings import Settings
 from tilebridge.bench.triton_source import Call
 from tilebridge.plugins import registry
 from tilebridge.runtime import arrays
-from tilebridge.runtime.worker import explain
+
+if TYPE_CHECKING:
+    from tilebridge.bench.stage import Stage
+
+Step = Callable[[], object]
 
 
 class Task(NamedTuple):
     clock: str
     contender: str
     target: str
+    workload: str
+    settings: Settings
     source: Any = None
-    """A tile factory and its arguments, the calls of Triton kernels, or a workload's name and the settings."""
+    """For a target that cannot run here: a tile factory and its arguments, or the calls of Triton kernels."""
 
 
 def _import_package(name: str) -> None:
@@ -97,43 +104,99 @@ def _tuned(calls: Sequence[Call]) -> Call:
     return Call(kernel, lambda chosen: grids[tuple(chosen[name] for name in varied)], (), fixed)
 
 
-def _tuning(task: Task, name: str, settings: Settings) -> tuple[Callable[[], object], Callable[[], object]]:
-    """From source to the first call of the winner, and the check of the winner's result."""
+def _stage(task: Task) -> tuple[Stage, Step]:
+    """The workload's tensors on the device, and what waits for the device."""
     from tilebridge.bench.runner import Runner
     from tilebridge.bench.stage import Stage
 
-    runner = Runner.of_suite(settings, task.target, TILELANG if task.contender == TILELANG else "")
-    workload = runner.workloads[name]
-    stage = Stage(workload, runner.site)
+    runner = Runner.of_suite(task.settings, task.target, TILELANG if task.contender == TILELANG else "")
+    stage = Stage(runner.workloads[task.workload], runner.site)
+    stage.reset()
+    runner.synchronize()
+    return stage, runner.synchronize
+
+
+def _first_call(task: Task, stage: Stage) -> tuple[Step, Callable[[], Step]]:
+    """What takes the source to a binary, and what gives its launch."""
+    workload = stage.workload
+    if task.contender in (OURS, TILELANG):
+        languages.factory(task.contender, workload.kernel)
+        arguments = {**workload.sizes, **workload.configs[0]}
+        kernel = functools.cache(lambda: languages.trace(task.contender, workload.kernel, arguments, task.target)())
+        return kernel, lambda: stage.bind(kernel())
+    calls = [
+        call.convert(stage.on_device) for call in triton_source.record(workload, stage.tensors, workload.triton[0])
+    ]
+    through = functools.cache(triton_source.through(task.contender, task.target))
+    if task.contender == TRITON:
+        triton_source.prepare_for_threads(calls)
+    return (
+        lambda: [through(call.kernel).warmup(*call.args, grid=call.grid, **call.kwargs) for call in calls],
+        lambda: lambda: [call.run(through) for call in calls],
+    )
+
+
+def _tuning(task: Task, stage: Stage) -> Callable[[], Step]:
+    """What gives the launch of the winner."""
+    workload = stage.workload
     if task.contender in (OURS, TILELANG):
         factory = languages.factory(task.contender, workload.kernel)
         library = importlib.import_module(task.contender.lower())
         tuned = library.autotune(configs=list(workload.configs))(
             factory.with_target(task.target) if task.contender == OURS else factory
         )
-        winner = functools.cache(lambda: stage.bind(tuned(**workload.sizes)))
-    else:
-        call = _tuned([triton_source.record(workload, stage.tensors, config)[0] for config in workload.triton])
-        through = triton_source.through(task.contender, task.target)
-        winner = functools.cache(lambda: functools.partial(call.convert(stage.on_device).run, through))
+        return lambda: stage.bind(tuned(**workload.sizes))
+    call = _tuned([triton_source.record(workload, stage.tensors, config)[0] for config in workload.triton])
     if task.contender == TRITON:
         triton_source.prepare_for_threads([call])
-    runner.synchronize()
-
-    def tune() -> None:
-        winner()()
-        runner.synchronize()
-
-    return tune, lambda: stage.check(winner(), returns=False)
+    through = triton_source.through(task.contender, task.target)
+    return lambda: functools.partial(call.convert(stage.on_device).run, through)
 
 
-def main(start: float) -> None:
-    sys.excepthook = lambda _, error, __: print(explain(error), file=sys.stderr)
-    task: Task = pickle.load(sys.stdin.buffer)
-    _import_compiler(task)
-    work, check = _tuning(task, *task.source) if task.clock == "autotune" else (_compilation(task), tuple)
-    ready = time.perf_counter()
-    work()
-    seconds = time.perf_counter() - ready
-    check()
-    print(f"\n{seconds} {ready - start}")
+def _resident(kind: str) -> int:
+    """Bytes, by Linux's name for the figure."""
+    found = re.search(rf"{kind}:\s*(\d+) kB", Path("/proc/self/status").read_text(errors="replace"))
+    return int(found[1]) << 10 if found else 0
+
+
+class Times(NamedTuple):
+    total: float
+    to_binary: float
+    """The part before loading and launching, where that is told apart."""
+    memory: int
+    """How far the process grew, at its peak."""
+
+
+class Sample:
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        _import_compiler(task)
+
+    def prepare(self) -> None:
+        task = self.task
+        self.build: Step
+        self.launch: Callable[[], Any]
+        self.stage, self.finish = (None, tuple) if task.source else _stage(task)
+        if self.stage is None:
+            self.build, self.launch = _compilation(task), tuple
+        elif task.clock == "autotune":
+            self.build, self.launch = tuple, functools.cache(_tuning(task, self.stage))
+        else:
+            self.build, self.launch = _first_call(task, self.stage)
+
+    def time(self) -> Times:
+        with contextlib.suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
+        before, start = _resident("VmRSS"), time.perf_counter()
+        self.build()
+        built = time.perf_counter()
+        if self.stage:
+            self.launch()()
+            self.finish()
+        total = time.perf_counter() - start
+        is_split = self.stage and self.task.clock != "autotune"
+        return Times(total, built - start if is_split else 0, max(_resident("VmHWM") - before, 0))
+
+    def check(self) -> None:
+        if self.stage:
+            self.stage.check(self.launch(), returns=False)

@@ -37,6 +37,8 @@ class Timing:
     remark: str = ""
     static: dict[str, int] = field(default_factory=dict)
     """Figures from the compiler, such as registers."""
+    memory: int = 0
+    """For a compilation: the bytes by which its process grew, at the peak."""
 
     def __post_init__(self) -> None:
         # A configuration may hold dtypes or other objects, which neither JSON nor another process can read.

@@ -56,7 +56,8 @@ def outcome(row: Row) -> str:
     if row.ours is None:
         return "failed" if row.failed else "does not fit"
     if row.timed:
-        return duration(row.timed) + " (busy host)" * row.result.busy
+        memory = f", {row.timed.memory / 1e6:.0f} MB" if row.timed.memory and row.result.clock == "compile" else ""
+        return duration(row.timed) + memory + " (busy host)" * row.result.busy
     return "compiled, not run" if row.result.machine.get("execution") == COMPILED else "right, not timed"
 
 

@@ -1,4 +1,4 @@
-"""The search for the fastest of several kernels: compile them all, then check and time each on the same inputs.
+"""The search for the fastest of several kernels: compile them all, check each, and race them on the same inputs.
 
 Timing starts when compiling has ended, since compiling threads would delay the launches between the timer's marks.
 An executor only compiles, unless its workers have devices of their own. It says so with an attribute `exclusive`, a
@@ -17,7 +17,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tilebridge.core.errors import ArgumentError, TargetError, TileError
 from tilebridge.core.options import Options
@@ -31,6 +31,7 @@ from tilebridge.runtime.transport import Parcel
 from tilebridge.runtime.variants import SimulatedVariant
 
 _FIRST_RUNS = 3
+_ROUNDS = 10
 _MOST_RUNS = 1000
 _MOST_OPINIONS = 4
 _SAMPLES = 1 << 14
@@ -78,6 +79,18 @@ class Trial:
     stopped_early: bool = False
 
 
+class _Stage(NamedTuple):
+    """A candidate's inputs, those of them that it writes, and what puts those back."""
+
+    device: Device
+    inputs: list[Any]
+    written: list[Any]
+    restore: Callable[[], None]
+
+    def time(self, function: Callable[[], object], runs: int) -> list[float]:
+        return [1e3 * seconds for seconds in measure(function, self.device, runs, self.restore)]
+
+
 @contextlib.contextmanager
 def _progress(name: str, total: int) -> Iterator[Callable[[str], None]]:
     """Gives a function that reports one finished step. Only a terminal or a notebook shows the bar."""
@@ -100,7 +113,7 @@ def _judging(trial: Trial) -> Iterator[None]:
     except TargetError:
         raise
     except Exception as error:
-        trial.error, trial.kernel = error, None
+        trial.error, trial.kernel, trial.latency = error, None, math.inf
 
 
 class Search:
@@ -124,10 +137,11 @@ class Search:
             for trial in () if is_remote else trials:
                 with _judging(trial):
                     if trial.kernel:
-                        self.attempt(trial, trial.kernel, min(each.latency for each in trials))
+                        self.qualify(trial, trial.kernel)
                 advance(f"best {min(each.latency for each in trials):.4f} ms")
-        self._vote(trials)
-        best = min(trials, key=lambda trial: trial.latency)
+            self._vote(trials)
+            self.race(() if is_remote else trials)
+        best = min(trials, key=lambda trial: (bool(trial.error), trial.stopped_early, trial.latency))
         if best.error:
             reasons = "".join(f"\n  {dict(t.config)}: {str(t.error).partition(chr(10))[0]}" for t in trials[:8])
             message = f"none of the {len(trials)} configurations of {name} works:{reasons}"
@@ -203,9 +217,9 @@ class Search:
                 message = f"the timeout has no effect, since a second process cannot run these kernels: {error.message}"
                 warnings.warn(message, TuningWarning, stacklevel=2)
 
-    def attempt(self, trial: Trial, kernel: JITKernel, best: float) -> None:
-        """Checks and times a candidate."""
-        rules, inputs = self.rules, self.inputs_of(kernel)
+    @contextlib.contextmanager
+    def _staged(self, kernel: JITKernel) -> Iterator[_Stage]:
+        inputs = self.inputs_of(kernel)
         device = kernel.variant_for(*inputs).device
         assert device
         torch = sys.modules.get("torch")
@@ -213,28 +227,46 @@ class Search:
             raise TargetError("cannot tune while a CUDA graph is captured", hint="Call it once before the capture.")
         written = [value for param, value in zip(kernel.signature.inputs, inputs, strict=True) if param.written]
         with arrays.preserved(written) as restore:
-            if not rules.skip_check:
-                self._check(trial, kernel, inputs, written, restore)
-            if rules.reference and self.reference_latency is None:
-                runs = measure(
-                    functools.partial(rules.reference, *arrays.for_reference(inputs)), device, _FIRST_RUNS, restore
-                )
-                self.reference_latency = 1e3 * min(runs)
-            launch = functools.partial(kernel, *inputs)
-            first = 1e3 * min(measure(launch, device, _FIRST_RUNS, restore))
-            if first > rules.early_stop_factor * best:
-                trial.latency, trial.stopped_early = first, True
-                return
-            # Each run also pays for flushing the cache, about 0.1 ms.
-            warmup, count = (min(int(time / (first + 0.1)), _MOST_RUNS) for time in (rules.warmup, rules.rep))
-            times = measure(launch, device, warmup + count, restore)[warmup:]
-            trial.latency = 1e3 * statistics.median(times) if times else first
+            yield _Stage(device, inputs, written, restore)
 
-    def _check(
-        self, trial: Trial, kernel: JITKernel, inputs: list[Any], written: list[Any], restore: Callable[[], None]
-    ) -> None:
-        """The results are the outputs. A kernel that has none is judged by the inputs that it writes."""
+    def qualify(self, trial: Trial, kernel: JITKernel) -> None:
+        """Checks a candidate, and gives it a first latency."""
         rules = self.rules
+        with self._staged(kernel) as stage:
+            if not rules.skip_check:
+                self._check(trial, kernel, stage)
+            if rules.reference and self.reference_latency is None:
+                reference = functools.partial(rules.reference, *arrays.for_reference(stage.inputs))
+                self.reference_latency = min(stage.time(reference, _FIRST_RUNS))
+            trial.latency = min(stage.time(functools.partial(kernel, *stage.inputs), _FIRST_RUNS))
+
+    def race(self, trials: Sequence[Trial]) -> None:
+        """The qualified take turns. Each round drops those too far behind, by a margin that narrows as runs add up."""
+        times: dict[Trial, list[float]] = {trial: [] for trial in trials if trial.kernel and not trial.error}
+        for turn in range(_ROUNDS):
+            best = min((trial.latency for trial in times), default=0)
+            margin = 1 + (self.rules.early_stop_factor - 1) / 3**turn
+            for trial in [each for each in times if each.latency > margin * best]:
+                trial.stopped_early = True
+                del times[trial]
+            for trial, runs in times.items():
+                with _judging(trial):
+                    if trial.kernel:
+                        runs += self._round(trial.kernel, trial.latency, self.rules.warmup / len(times) * (not turn))
+                        trial.latency = statistics.median(runs or [trial.latency])
+
+    def _round(self, kernel: JITKernel, latency: float, warmup: float) -> list[float]:
+        # Each run also pays for flushing the cache, about 0.1 ms.
+        unheeded = min(int(warmup / (latency + 0.1)), _MOST_RUNS)
+        count = math.ceil(min(int(self.rules.rep / (latency + 0.1)), _MOST_RUNS) / _ROUNDS)
+        if not count:
+            return []
+        with self._staged(kernel) as stage:
+            return stage.time(functools.partial(kernel, *stage.inputs), unheeded + count)[unheeded:]
+
+    def _check(self, trial: Trial, kernel: JITKernel, stage: _Stage) -> None:
+        """The results are the outputs. A kernel that has none is judged by the inputs that it writes."""
+        rules, (_, inputs, written, restore) = self.rules, stage
         if rules.reference and self.expected is None:
             given = arrays.for_reference(inputs)
             changed = [value for param, value in zip(kernel.signature.inputs, given, strict=True) if param.written]
@@ -292,7 +324,8 @@ def _attempt_remotely(
         search.rehearse([trial])
         if trial.error:
             raise trial.error
-        search.attempt(trial, kernel, math.inf)
+        search.qualify(trial, kernel)
+        search.race([trial])
     results = [arrays.on_host(each).reshape(-1) for seen, _ in search.opinions for each in seen]
     samples = [each[:: len(each) // _SAMPLES | 1].copy() for each in results]
     return trial.latency, search.reference_latency, samples if search.opinions else None

@@ -1,4 +1,4 @@
-"""What users wait for, beside the catalogue's launch and cold compiles: imports, cached kernels and autotuning."""
+"""What users wait for, beside the catalogue's launch and compiles: long or cached kernels, imports, autotuning."""
 
 from __future__ import annotations
 
@@ -6,11 +6,31 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 
+import torch
+
 from tilebridge.bench import catalogue
-from tilebridge.bench.workload import Workload
+from tilebridge.bench.workload import Tensor, Workload
+
+
+def _layers(count: int) -> Workload:
+    def reference(x: Tensor, gains: Tensor, _: Tensor) -> Tensor:
+        for gain in gains:
+            x = x * gain + 1
+            x = x - x.mean(1, keepdim=True)
+        return x
+
+    return Workload(
+        f"compile-layers-{count}",
+        "tilebridge.bench.kernels.long:layers",
+        {"rows": 8, "width": 512, "count": count},
+        lambda: [torch.randn(8, 512), torch.rand(count, 512), torch.empty(8, 512)],
+        reference,
+        clock="compile",
+    )
 
 
 def workloads(quick: bool) -> Iterator[Workload]:
+    yield from map(_layers, (2,) if quick else (10, 100))
     size = 256 if quick else 4096
     gemm = dataclasses.replace(catalogue.gemm("load-gemm", size, size, size), flops=0, clock="load")
     yield gemm
