@@ -28,9 +28,7 @@ def _once_on_a_whole_buffer(update: Callable[..., Any]) -> Callable[..., Any]:
         if isinstance(value, Value):
             is_own = any(load.buffer.space is Space.LOCAL for load in walk.loads([value.expr]))
             if is_own or not value.expr.free <= set(launch.blocks):
-                message = (
-                    f"{update.__qualname__} acts once on all of {dst.name}, but each thread may have another value"
-                )
+                message = f"{update.__qualname__} acts once on {dst.name}, but each thread may have another value"
                 raise invalid(message, f"Write `{dst.name}[0]`, under a test of the thread's id if only one is to act.")
         elif isinstance(value, Box | Tile):
             if (box := as_box(value, update.__qualname__)).squeezed:
