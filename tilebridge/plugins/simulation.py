@@ -209,6 +209,9 @@ class Threads(Protocol):
     def wait(self, queue: Queue, pending: int) -> None:
         """Completes each thread's closed groups, but for the latest `pending`."""
 
+    def hand_over(self, queue: Queue, lanes: Array, through: Hashable) -> None:
+        """Lets these lanes' unfinished accesses report to the signal named `through`, as well as to their waits."""
+
     def signal(self, lane: int, key: Hashable) -> Signal:
         """The signal of this lane's block that `key` names. Its methods take lanes of this `Threads`."""
 

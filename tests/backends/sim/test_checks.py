@@ -227,6 +227,37 @@ def barrier_in_a_branch(faulty, split):
     return bench, [If(bench.t < split if faulty else bench.b < 1, (at(1, Barrier()),)), at(2, Barrier())]
 
 
+@trips(faults.DivergentBarrier, named=(1,), split=5, shuffles=False)
+@trips(faults.DivergentBarrier, named=(1,), split=32, shuffles=False)
+@trips(faults.AbsentLane, named=(1,), split=16, shuffles=True)
+def passed_by_on_the_way_to_the_end(faulty, split, shuffles):
+    bench = Bench(64, 2)
+    meet = at(1, Shuffle(Var("got"), ShuffleMode.XOR, bench.t, const(1), 32) if shuffles else Barrier())
+    leave = not faulty and If(bench.t >= split, (Return(),))
+    return bench, [leave, If(bench.t < split, (meet,)), store(bench.zeros(64), bench.t, 1)]
+
+
+@trips(faults.DataRace)
+def the_same_value_again(faulty):
+    """Thread 0 stores twice, and thread 1 once in between."""
+    bench = Bench(2)
+    cell = bench.zeros(1)
+    return bench, [
+        only(0, at(1, store(cell, 0, 1))),
+        only(1, at(1, store(cell, 0, 1))),
+        only(0, at(1, store(cell, 0, 1)), at(2, store(cell, 0, 1 + faulty))),
+    ]
+
+
+@trips(faults.Deadlock, named=(1,))
+def barrier_of_the_whole_grid(faulty):
+    """An H100 holds 264 such blocks."""
+    bench = Bench(1024, 264 + faulty)
+    count = bench.zeros(1)
+    arrive = atomic(AtomicOp.ADD, count, 0, 1, order=Order.RELEASE)
+    return bench, [only(0, arrive, at(1, spin(count, 0, bench.blocks, order=Order.ACQUIRE)))]
+
+
 @trips(faults.DivergentBarrier, named=(1,))
 def collective_without_the_whole_warpgroup(faulty):
     return Bench(256), [ThreadGroup(128, 96 if faulty else 128, (at(1, issue(ptx.WgmmaFence())),))]
@@ -324,6 +355,21 @@ def async_copy(faulty, lacking):
     return bench, [copy, commit, wait, lacking != "barrier" and Barrier(), at(2, read(bench, tile, 31 - t))]
 
 
+@trips(faults.UseBeforeWait, lacking="report")
+@trips(faults.UseBeforeWait, lacking="wait")
+@trips(faults.UseBeforeWait, lacking="own wait")
+def async_copy_to_an_mbarrier(faulty, lacking):
+    bench, by_group, lacking = Bench(), lacking == "own wait", faulty and lacking
+    tile, full, t = bench.shared(32), run(bench.shared(1, "uint64", "full", 8)), bench.t
+    copy = at(1, issue(ptx.AsyncCopy(4), run(tile, t), run(bench.zeros(32), t), TRUE))
+    report = [lacking != "report" and issue(ptx.AsyncCopyArrive(), full), issue(ptx.MbarrierArrive(), full)]
+    wait = (
+        [issue(ptx.AsyncCopyCommit()), issue(ptx.AsyncCopyWait(0))] if by_group else issue(ptx.MbarrierWait(), full, 0)
+    )
+    setup = [only(0, issue(ptx.MbarrierInit(), full, 32)), Barrier()]
+    return bench, [setup, copy, report, "wait" not in str(lacking) and wait, at(2, read(bench, tile, t))]
+
+
 @trips(faults.UseBeforeWait, wrong="no wait")
 @trips(faults.UseBeforeWait, wrong="parity")
 @trips(faults.WrongByteCount, named=(1, 3), wrong="more")
@@ -369,6 +415,7 @@ def tensor_store(faulty, wrong):
 
 
 @trips(faults.MissingFence, named=(1, 3), wrong="no proxy fence")
+@trips(faults.UninitializedRead, named=(1,), wrong="another buffer")
 @trips(faults.MissingFence, named=(1,), wrong="no register fence")
 @trips(faults.UseBeforeWait, wrong="early read")
 @trips(faults.UseBeforeWait, named=(1, 4), wrong="early write of A")
@@ -377,7 +424,9 @@ def tensor_store(faulty, wrong):
 def wgmma(faulty, wrong):
     bench, wrong = Bench(128), faulty and wrong
     tile, accumulator, a = bench.shared(128, "float16"), bench.local(4, "float32"), bench.local(8, "float16")
-    fill = [at(3, store(tile, bench.t, 1.0)), wrong != "no proxy fence" and issue(ptx.ProxyFence()), Barrier()]
+    filled = bench.shared(128, "float16") if wrong == "another buffer" else tile
+    bench.offsets[filled] = 0
+    fill = [at(3, store(filled, bench.t, 1.0)), wrong != "no proxy fence" and issue(ptx.ProxyFence()), Barrier()]
     low = address(tile) // 16 + (8 << 16) + bench.t // 127 * (wrong == "descriptor")
     multiply = issue(
         ptx.Wgmma(8, float16, float16, 0, 16, False, False), run(accumulator, 0, 4), run(a, 0, 8), low, TRUE

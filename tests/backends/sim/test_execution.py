@@ -265,7 +265,9 @@ def test_an_instruction_without_a_model_is_refused():
         Bench().run(issue(Strange()))
 
 
-@pytest.mark.parametrize("settings", [{"sead": 1}, {"seed": -1}, {"step_limit": "many"}])
+@pytest.mark.parametrize(
+    "settings", [{"sead": 1}, {"seed": -1}, {"step_limit": "many"}, {"profile": True}, {"checks": "no"}]
+)
 def test_bad_settings_are_refused(settings):
     with pytest.raises(ArgumentError, match=next(iter(settings))):
         Bench().run(**settings)

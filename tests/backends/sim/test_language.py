@@ -71,6 +71,27 @@ def test_a_relaxed_flag_publishes_nothing():
     assert source_lines(error) == ["Data[1] = Data[0] + 1", "Data[0] = 41"]
 
 
+@tilebridge.jit(out_idx=-1, target=TARGET)
+def look_up():
+    @T.prim_func
+    def kernel(X: T.Tensor((2,), "int32"), Y: T.Tensor((2,), "int32")):
+        with T.Kernel(1, threads=2):
+            t = T.get_thread_binding()
+            table = T.alloc_fragment((4,), "int32")
+            for i in T.serial(4):
+                table[i] = 10 * i
+            Y[t] = table[X[t]]
+
+    return kernel
+
+
+def test_an_index_beyond_a_small_fragment_does_not_wrap():
+    assert look_up()(np.array([3, 1], np.int32)).tolist() == [30, 10]
+    with pytest.raises(faults.OutOfBounds, match=r"table\[4\] by thread 1") as error:
+        look_up()(np.array([3, 4], np.int32))
+    assert source_lines(error) == ["Y[t] = table[X[t]]"]
+
+
 @tilebridge.jit(target=TARGET)
 def positive():
     @T.prim_func

@@ -38,7 +38,7 @@ def execute(batch: Batch, stmt: Atomic, threads: Array, index: Array, operands: 
     if memory.shadow is not None:
         # An acquire orders the atomic itself after what it learns of, and a release covers the atomic itself.
         if batch.acquires and stmt.order in ACQUIRING:
-            _acquire(batch, stmt, memory, access, order)
+            _acquire(batch, stmt, memory, access)
         if (effect := _narrowed(stmt, access, operands) if is_widened(stmt.buffer) else access) is not None:
             memory.shadow.record(batch, effect)
         if batch.acquires and op is not AtomicOp.LOAD:
@@ -118,22 +118,21 @@ def _compare_and_swap(initial: Array, group: Array, values: Array, expected: Arr
     return after.view(values.dtype)
 
 
-def _acquire(batch: Batch, stmt: Atomic, memory: Memory, access: Access, lanes: Array) -> None:
-    if not memory.releases:
+def _acquire(batch: Batch, stmt: Atomic, memory: Memory, access: Access) -> None:
+    lanes = np.flatnonzero(list(map(memory.releases.__contains__, access.offsets.tolist())))
+    if not len(lanes):
         return
-    keys = (access.offsets, batch.block[access.threads])
-    lanes = lanes[np.lexsort((access.threads[lanes], keys[0][lanes]))]
-    for members in np.split(lanes, run_starts(*(key[lanes] for key in keys)).nonzero()[0][1:]):
-        _hear(batch, stmt, memory.releases.get(int(access.offsets[members[0]])), access.threads[members].tolist())
+    lanes = lanes[np.argsort(access.offsets[lanes], kind="stable")]
+    for members in np.split(lanes, run_starts(access.offsets[lanes]).nonzero()[0][1:]):
+        _hear(batch, stmt, memory.releases[int(access.offsets[members[0]])], access.threads[members])
 
 
-def _hear(batch: Batch, stmt: Atomic, releases: dict[int | None, Message] | None, threads: list[int]) -> None:
-    if releases is None:
-        return
-    near = releases.get(batch.first_block + int(batch.block[threads[0]]))
-    far = None if stmt.scope is Scope.BLOCK else releases.get(None)
-    for message in dict.fromkeys(filter(None, (near, far))):
-        batch.ordering.hear(threads, message)
+def _hear(batch: Batch, stmt: Atomic, releases: dict[int | None, Message], threads: Array) -> None:
+    blocks = batch.first_block + batch.block[threads]
+    for block in sorted(set(blocks.tolist()) & releases.keys()):
+        batch.ordering.hear(threads[blocks == block].tolist(), releases[block])
+    if stmt.scope is not Scope.BLOCK and None in releases:
+        batch.ordering.hear(threads.tolist(), releases[None])
 
 
 def _release(batch: Batch, stmt: Atomic, memory: Memory, access: Access, lanes: Array) -> None:
@@ -146,9 +145,9 @@ def _release(batch: Batch, stmt: Atomic, memory: Memory, access: Access, lanes: 
         if stmt.op is AtomicOp.STORE:
             memory.releases.pop(offset, None)
         if releases:
-            if stmt.order in ACQUIRING:
-                _hear(batch, stmt, memory.releases.get(offset), [thread])
             chains = memory.releases.setdefault(offset, {})
+            if stmt.order in ACQUIRING:
+                _hear(batch, stmt, chains, np.array([thread]))
             block = batch.first_block + thread // batch.kernel.threads
             for audience in (block,) if stmt.scope is Scope.BLOCK else (block, None):
                 chains[audience] = batch.ordering.message(thread, chains.get(audience), copies)

@@ -50,6 +50,8 @@ class Batch:
         self.wave_starts = run_starts(self.wave).nonzero()[0]
         self.lane_bit = np.uint64(1) << (self.thread % self.target.lanes).astype(np.uint64)
         self.alive = np.ones(blocks * threads, bool)
+        self.returned = np.zeros(blocks * threads, bool)
+        """Whether a thread has left by `Return`. Only those are excused from barriers and shuffles."""
         self.at_barrier = np.zeros(blocks * threads, bool)
         self.wave_masks = np.zeros(blocks * threads, np.uint64)
         """For a thread at a wave barrier, its mask."""
@@ -57,8 +59,8 @@ class Batch:
         """Whether the barrier that a thread last reached has completed."""
         self.registers_fenced = np.zeros(blocks * threads, np.int32)
         self.queues = Queues(self)
-        self.arrivals: list[Callable[[], None]] = []
-        """Asynchronous writes that are under way."""
+        self.arrivals: dict[int, list[Callable[[], None]]] = {}
+        """Each block's asynchronous writes that are under way."""
         self.ordering = Ordering(launch.clock, first_block, blocks, threads, _SIGNALS * program.has_instructions)
         self.acquires = program.acquires and self.settings.checks
         self._held = program.held if self.settings.checks else set()

@@ -62,7 +62,9 @@ def gates(stmt: Stmt, context: Context, grouped: bool) -> list[Gate]:
 
 
 class _WaveGate(Gate):
-    """Lets a lane pass when all the lanes that its mask names, and that have not ended, are here."""
+    """Lets a lane pass when all the lanes that its mask names, and that have not returned, are here."""
+
+    fault: type[SimulationError] = DivergentBarrier
 
     def __init__(self, name: str, mask: Expr | None = None) -> None:
         self._name = name
@@ -81,7 +83,7 @@ class _WaveGate(Gate):
 
     def missing(self, batch: Batch, frame: Frame) -> Array:
         """For each lane, the mask of those that it waits for."""
-        absent = batch.alive.copy()
+        absent = ~batch.returned
         absent[self.present(batch, frame)] = False
         by_wave = np.bitwise_or.reduceat(batch.lane_bit * absent, batch.wave_starts)
         missing: Array = by_wave[batch.wave[frame.threads]] & self.masks(batch, frame)
@@ -95,7 +97,7 @@ class _WaveGate(Gate):
         absent = np.flatnonzero(wave & (batch.lane_bit & self.missing(batch, frame)[0] != 0))
         here = frame.threads[wave[frame.threads]]
         message = f"this {self._name} is reached by {batch.describe(here)}, and not by {batch.describe(absent)}"
-        return DivergentBarrier(message, batch.span, _SAME_PATH)
+        return self.fault(message, batch.span, _SAME_PATH)
 
 
 class _WaveBarrierGate(_WaveGate):
@@ -126,6 +128,8 @@ class _WaveBarrierGate(_WaveGate):
 
 
 class _BallotGate(_WaveGate):
+    fault = AbsentLane
+
     def __init__(self, stmt: Shuffle) -> None:
         super().__init__("vote", stmt.mask)
         self._stmt = stmt
@@ -141,6 +145,8 @@ class _BallotGate(_WaveGate):
 
 
 class _ShuffleGate(_WaveGate):
+    fault = AbsentLane
+
     def __init__(self, stmt: Shuffle) -> None:
         super().__init__("shuffle", stmt.mask)
         self._stmt = stmt
@@ -235,7 +241,7 @@ class _BarrierGate(Gate):
     def ready(self, batch: Batch, frame: Frame) -> Array:
         if self._stmt.name is None:
             arrived = batch.at_barrier.reshape(batch.blocks, -1)
-            everyone = (arrived | ~batch.alive.reshape(arrived.shape)).all(axis=1)
+            everyone = (arrived | batch.returned.reshape(arrived.shape)).all(axis=1)
             complete = np.asarray(arrived.any(axis=1) & everyone)
             if complete.any():
                 batch.ordering.meet_blocks(complete)
@@ -249,6 +255,10 @@ class _BarrierGate(Gate):
     def stuck(self, batch: Batch, frame: Frame) -> SimulationError:
         name, who = self._stmt.name, batch.describe(frame.threads)
         if name is None:
+            skipping = (batch.block == batch.block[frame.threads[0]]) & ~batch.alive & ~batch.returned
+            if skipping.any():
+                message = f"this barrier is reached by {who}, and not by {batch.describe(skipping.nonzero()[0])}"
+                return DivergentBarrier(message, self.span, _SAME_PATH)
             return Deadlock(f"deadlock: the rest of the block never joins {who} at this barrier", self.span)
         count, arrived = batch.state(_Barriers).named[int(batch.block[frame.threads[0]]), name]
         message = f"deadlock: barrier {name} holds {who}; {len(arrived) * batch.target.lanes} of {count} have arrived"

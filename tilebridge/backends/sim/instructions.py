@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -16,7 +16,7 @@ from tilebridge.backends.sim.expressions import Plan
 from tilebridge.backends.sim.frames import Frame
 from tilebridge.backends.sim.memory import Memory, piece_type
 from tilebridge.backends.sim.ordering import Knowledge
-from tilebridge.core.ir import AtomicOp, Descriptor, Issue, Run, Scope, Space
+from tilebridge.core.ir import Address, AtomicOp, Buffer, Descriptor, Issue, Run, Scope, Space, walk
 from tilebridge.core.ir.ops import Array
 from tilebridge.plugins.simulation import Location, Pieces, Queue, State, TensorView
 
@@ -31,6 +31,8 @@ class Call:
         self._stmt = stmt
         dynamic = (operand for operand in stmt.operands if not isinstance(operand, Descriptor))
         self._plan = Plan(*(operand.offset if isinstance(operand, Run) else operand for operand in dynamic))
+        named = (node.buffer for node in walk.nodes(walk.expressions(stmt)) if isinstance(node, Address))
+        self._addressed = [buffer for buffer in named if buffer.space is Space.SHARED]
 
     def __call__(self, function: Callable[..., R], batch: Batch, frame: Frame) -> R:
         values = iter(self._plan(batch, frame))
@@ -43,7 +45,7 @@ class Call:
                 operands.append(Location(operand.buffer, address, operand.count))
             else:
                 operands.append(frame.each(next(values)))
-        return function(Threads(batch, frame.threads), self._stmt.instruction, *operands)
+        return function(Threads(batch, frame.threads, self._addressed), self._stmt.instruction, *operands)
 
 
 @dataclass
@@ -77,8 +79,10 @@ class _Signal:
 
 
 class Threads:
-    def __init__(self, batch: Batch, threads: Array) -> None:
+    def __init__(self, batch: Batch, threads: Array, addressed: Sequence[Buffer]) -> None:
+        """`addressed` has the shared buffers whose addresses are among the operands."""
         self._batch = batch
+        self._addressed = addressed
         self._threads = threads
         self.target, self.kernel, self.span = batch.target, batch.kernel, batch.span
         self.lanes = np.arange(len(threads))
@@ -142,6 +146,9 @@ class Threads:
         if queue.team > 1:
             self._batch.ordering.learn(self._threads, self._team_columns(queue, self._threads))
 
+    def hand_over(self, queue: Queue, lanes: Array, through: Hashable) -> None:
+        self._batch.queues.hand_over(queue, self._threads[lanes], self._batch.ordering.column(through))
+
     def signal(self, lane: int, key: Hashable) -> _Signal:
         return _Signal(self._batch, self._threads, int(self.block[lane]), key)
 
@@ -163,7 +170,7 @@ class Threads:
             memory.set(access.offsets, new)
             then()
 
-        self._batch.arrivals.append(arrive)
+        self._batch.arrivals.setdefault(int(self.block[pieces.lanes[0]]), []).append(arrive)
 
     def fence_memory(self) -> None:
         self._batch.ordering.fence(self._threads)
@@ -174,7 +181,7 @@ class Threads:
     def _hold(self, registers: Location, rows: Array | None, queue: Queue) -> Array:
         buffer, index = registers.buffer, _index(registers)
         contents, free = self._batch.registers(buffer).hold(buffer, self._threads, index, registers.elements, rows)
-        self._batch.queues.add(queue, self._threads, free, False)
+        self._batch.queues.add(queue, self._threads, free)
         return contents
 
     def _team_columns(self, queue: Queue, threads: Array) -> Array:
@@ -182,9 +189,17 @@ class Threads:
         columns = np.array([self._batch.ordering.column((queue, team)) for team in teams])
         return columns[self._batch.thread[threads] // queue.team]  # type: ignore[no-any-return]
 
+    def _buffer_of(self, pieces: Pieces) -> Buffer | None:
+        """Bare addresses belong to the operand's buffer, and not to whichever had the same bytes before."""
+        for buffer in self._addressed if pieces.buffer is None else ():
+            window = self._batch.window(buffer)
+            if window.start <= pieces.addresses[0] < window.end:
+                return buffer
+        return pieces.buffer
+
     def _access(self, kind: Kind, pieces: Pieces, through: Hashable = None) -> tuple[Memory, Access]:
         ordering, threads = self._batch.ordering, self._threads[pieces.lanes]
-        memory, access = self._batch.access(kind, pieces.buffer, threads, pieces.addresses, pieces.size)
+        memory, access = self._batch.access(kind, self._buffer_of(pieces), threads, pieces.addresses, pieces.size)
         if through is not None:
             access.agents = ordering.signal_agents(threads, ordering.column(through))
         return memory, access
@@ -210,7 +225,7 @@ class Threads:
                 end(chosen)
 
         shared = access.buffer is None or access.buffer.space is Space.SHARED
-        self._batch.queues.add(queue, access.threads, complete, shared and access.kind.reads)
+        self._batch.queues.add(queue, access.threads, complete, shared and access.kind.reads, access.agents)
 
 
 def _index(registers: Location) -> Array:

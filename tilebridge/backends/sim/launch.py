@@ -25,7 +25,9 @@ from tilebridge.core.target import Target
 from tilebridge.plugins.simulation import Model, SimulationError, TensorView
 
 _MOST_BLOCKS = 1 << 21
-_SHARED_BYTES_PER_BATCH = 1 << 24
+_BATCH_THREADS, _BATCH_SHARED_BYTES = 1 << 15, 1 << 24
+_GPU_THREADS, _GPU_SHARED_BYTES = 132 * 2048, 132 * (228 << 10)
+"""What an H100 holds at once."""
 _programs: weakref.WeakKeyDictionary[ThreadKernel, tuple[Context, Program]] = weakref.WeakKeyDictionary()
 
 
@@ -70,14 +72,20 @@ class Launch:
         if kernel not in _programs or _programs[kernel][0] != context:
             _programs[kernel] = context, Program(kernel, context)
         program = _programs[kernel][1]
-        step = min(
-            self.settings.resident_threads // kernel.threads, _SHARED_BYTES_PER_BATCH // (kernel.shared_bytes + 1)
-        )
-        step = max(step, self.settings.units)
+        step = self._resident_blocks(program)
         for first in range(0, total, step):
             batch = Batch(self, program, first, min(step, total - first))
             Scheduler(program, batch).run(self._first_frame(batch))
             batch.finish()
+
+    def _resident_blocks(self, program: Program) -> int:
+        """Small batches are fastest, but blocks that may wait for each other must all be there, as on a GPU."""
+        threads, shared_bytes = self.kernel.threads, self.kernel.shared_bytes + 1
+        if self.settings.resident_threads is not None:
+            return max(self.settings.resident_threads // threads, self.settings.units)
+        if program.acquires and self.blocks <= min(_GPU_THREADS // threads, _GPU_SHARED_BYTES // shared_bytes):
+            return max(self.blocks, 1)
+        return max(min(_BATCH_THREADS // threads, _BATCH_SHARED_BYTES // shared_bytes), self.settings.units)
 
     def value(self, value: Expr) -> int:
         """The value of an expression of the launch plan."""

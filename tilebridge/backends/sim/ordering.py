@@ -11,8 +11,10 @@ clocks do not settle a question.
 
 from __future__ import annotations
 
+import functools
+import heapq
 import itertools
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +27,7 @@ COLUMN_BITS = 12
 """An agent's number is its block's, shifted by this, plus its column in the block's clocks."""
 COLUMN_MASK = (1 << COLUMN_BITS) - 1
 SEEN, FENCED = 0, 1
+_SEARCHES_KEPT = 64
 
 
 class Clock:
@@ -54,22 +57,41 @@ class Message:
             return distinct[0] if distinct else None
         return Message(max(message.time for message in distinct), distinct)
 
+    def __lt__(self, other: Message) -> bool:
+        return self.time > other.time
+
+
+class _Search:
+    """Goes back from one message, latest first, only as far as the questions so far have needed."""
+
+    def __init__(self, start: Message) -> None:
+        self._open, self._seen = [start], {start}
+        self._found: dict[int, list[Message]] = {}
+        """By the sender's block."""
+
     def covers(self, agents: Array, times: Array) -> Array:
         covered = np.zeros(len(agents), bool)
-        blocks, oldest = agents >> COLUMN_BITS, times.min()
+        blocks, oldest = agents >> COLUMN_BITS, int(times.min())
         asked = set(blocks.tolist())
-        queue, seen = [self], {self}
-        for message in queue:
+        known = [message for block in asked for message in self._found.get(block, ()) if message.time >= oldest]
+        for message in itertools.chain(known, self._further(oldest)):
             if message.clock is not None and message.agent >> COLUMN_BITS in asked:
                 latest = np.where(agents == message.agent, message.time, message.clock[agents & COLUMN_MASK])
                 covered |= (blocks == message.agent >> COLUMN_BITS) & (times <= latest)
                 if covered.all():
                     break
-            for earlier in message.earlier:
-                if earlier.time >= oldest and earlier not in seen:
-                    seen.add(earlier)
-                    queue.append(earlier)
         return covered
+
+    def _further(self, oldest: int) -> Iterator[Message]:
+        while self._open and self._open[0].time >= oldest:
+            message = heapq.heappop(self._open)
+            for earlier in message.earlier:
+                if earlier not in self._seen:
+                    self._seen.add(earlier)
+                    heapq.heappush(self._open, earlier)
+            if message.clock is not None:
+                self._found.setdefault(message.agent >> COLUMN_BITS, []).append(message)
+                yield message
 
 
 class Knowledge(NamedTuple):
@@ -99,6 +121,7 @@ class Ordering:
         self._row = np.zeros(blocks * threads, np.intp)
         self._signals: dict[Hashable, int] = {}
         self._heard: Array | None = None
+        self._search = functools.lru_cache(_SEARCHES_KEPT)(_Search)
 
     def column(self, signal: Hashable) -> int:
         column = self._signals.setdefault(signal, self._threads + len(self._signals))
@@ -123,7 +146,7 @@ class Ordering:
             for lane, heard in zip(open_lanes.tolist(), self._heard[threads[open_lanes]], strict=True):
                 asking.setdefault(heard, []).append(lane)
             for heard, lanes in asking.items():
-                seen[lanes] = heard is not None and heard.covers(agents[lanes], times[lanes])
+                seen[lanes] = heard is not None and self._search(heard).covers(agents[lanes], times[lanes])
         return seen
 
     def identity(self, threads: Array) -> tuple[Array, ...]:

@@ -12,7 +12,9 @@ from dataclasses import dataclass, field
 
 from tilebridge.backends.sim import collectives
 from tilebridge.backends.sim.atomics import ACQUIRING
+from tilebridge.backends.sim.batch import Batch
 from tilebridge.backends.sim.expressions import Plan
+from tilebridge.backends.sim.frames import Frame
 from tilebridge.backends.sim.statements import Action, Context, sequence
 from tilebridge.core.errors import Span
 from tilebridge.core.ir import (
@@ -85,6 +87,10 @@ class Repeat(Step):
 
 class End(Step):
     pass
+
+
+def _excuse(batch: Batch, frame: Frame) -> None:
+    batch.returned[frame.threads] = True
 
 
 class Program:
@@ -188,6 +194,7 @@ class Program:
         elif isinstance(stmt, For | While):
             self._loop(stmt)
         elif isinstance(stmt, Return):
+            self.steps.append(Act(stmt.span, action=_excuse))
             self._branch(FALSE, self._end, stmt.span)
         elif isinstance(stmt, Break | Continue):
             assert loop is not None

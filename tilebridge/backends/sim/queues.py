@@ -28,6 +28,8 @@ class _Work:
     groups: Array
     complete: Callable[[Array], None]
     reads_shared: bool
+    agents: Array | None
+    """In whose names the pieces will complete, if they access memory."""
 
 
 class Queues:
@@ -35,10 +37,33 @@ class Queues:
         self._batch = batch
         self._closed: dict[Queue, Array] = defaultdict(lambda: np.zeros(len(self._batch.alive), np.int64))
         self._work: dict[Queue, list[_Work]] = defaultdict(list)
+        self._handed: dict[Queue, dict[int, Array]] = defaultdict(dict)
+        """For a signal's column: each thread's oldest group that may have accesses in its name, and is not awaited."""
 
-    def add(self, queue: Queue, threads: Array, complete: Callable[[Array], None], reads_shared: bool) -> None:
+    def add(
+        self,
+        queue: Queue,
+        threads: Array,
+        complete: Callable[[Array], None],
+        reads_shared: bool = False,
+        agents: Array | None = None,
+    ) -> None:
         """`complete` gets the numbers of the pieces that a wait ends."""
-        self._work[queue].append(_Work(self._batch.span, threads, self._closed[queue][threads], complete, reads_shared))
+        groups = self._closed[queue][threads]
+        self._work[queue].append(_Work(self._batch.span, threads, groups, complete, reads_shared, agents))
+
+    def hand_over(self, queue: Queue, threads: Array, column: int) -> None:
+        """Completes the threads' accesses in the name of a signal. A wait for them then learns of that signal."""
+        ordering, handed = self._batch.ordering, self._handed[queue]
+        for work in self._work[queue]:
+            chosen = np.flatnonzero(np.isin(work.threads, threads) & (work.groups != _DONE))
+            if work.agents is not None and len(chosen):
+                work.agents[chosen] = ordering.signal_agents(work.threads[chosen], column)
+                work.complete(chosen)
+                oldest = handed.setdefault(column, np.full(len(self._batch.alive), _DONE))
+                np.minimum.at(oldest, work.threads[chosen], work.groups[chosen])
+                work.groups[chosen] = _DONE
+        self._forget_finished(queue)
 
     def commit(self, queue: Queue, threads: Array) -> None:
         self._closed[queue][threads] += 1
@@ -50,6 +75,13 @@ class Queues:
             if len(chosen := np.flatnonzero(work.groups < due[work.threads])):
                 work.complete(chosen)
                 work.groups[chosen] = _DONE
+        for column, oldest in self._handed[queue].items():
+            if len(learning := np.flatnonzero(oldest < due)):
+                self._batch.ordering.learn(learning, np.full(len(learning), column))
+                oldest[learning] = self._closed[queue][learning] - pending
+        self._forget_finished(queue)
+
+    def _forget_finished(self, queue: Queue) -> None:
         self._work[queue] = [work for work in self._work[queue] if work.groups.min() != _DONE]
 
     def finish(self) -> None:

@@ -54,7 +54,7 @@ class Scheduler:
         elif self._open_gate():
             pass
         elif self._batch.arrivals:
-            self._batch.arrivals.pop(self._random.integers(len(self._batch.arrivals)))()
+            self._deliver()
         elif self._spinning:
             self._check_progress()
             while self._spinning:
@@ -63,6 +63,13 @@ class Scheduler:
         else:
             return False
         return True
+
+    def _deliver(self) -> None:
+        """One write for each block, since every delivery makes all waiting threads look again."""
+        arrivals = self._batch.arrivals
+        for writes in arrivals.values():
+            writes.pop(self._random.integers(len(writes)))()
+        self._batch.arrivals = {block: writes for block, writes in arrivals.items() if writes}
 
     def _advance(self, position: int, frame: Frame, joined: bool = False) -> None:
         batch = self._batch

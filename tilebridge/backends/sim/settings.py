@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
+import numbers
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,16 +23,22 @@ class Settings:
     """The most iterations that a thread may spend in one run of a `while` loop."""
     units: int = 3
     """The number of multiprocessors that a persistent kernel is told of."""
-    resident_threads: int = 1 << 15
-    """How many threads run at once. Later blocks start when these have ended."""
+    resident_threads: int | None = None
+    """How many threads run at once. Later blocks start when these have ended. None chooses by the kernel."""
     profile: Profile | None = None
     """Receives the counts of memory accesses."""
 
     def __post_init__(self) -> None:
         for name, least in (("seed", 0), ("step_limit", 1), ("units", 1), ("resident_threads", 1)):
             value = getattr(self, name)
-            if not isinstance(value, int) or value < least:
+            is_automatic = name == "resident_threads" and value is None
+            if not (is_automatic or (isinstance(value, numbers.Integral) and int(value) >= least)):
                 raise ArgumentError(f"the simulator's {name} must be an integer of at least {least}, not {value!r}")
+        if self.checks not in (True, False):
+            raise ArgumentError(f"the simulator's checks must be True or False, not {self.checks!r}")
+        if not isinstance(self.profile, Profile | None):
+            hint = "Make a sim.Profile(), pass it here, and print it after the calls."
+            raise ArgumentError(f"the simulator's profile must be a Profile, not {self.profile!r}", hint=hint)
 
 
 _current: contextvars.ContextVar[Settings] = contextvars.ContextVar("settings")

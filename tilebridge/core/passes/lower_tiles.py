@@ -31,7 +31,7 @@ from tilebridge.core.ir import (
 )
 from tilebridge.core.ir.scheduled import Await, Background, BlockLoop, BulkCopy, Lockstep, PlannedGemm, Spread
 from tilebridge.core.layout import Axis, Layout
-from tilebridge.core.layout_rules import Placement
+from tilebridge.core.layout_rules import Placement, replicated
 from tilebridge.core.passes.context import Context
 from tilebridge.core.passes.divergence import Divergence, has_side_effects, has_thread_slots
 from tilebridge.core.passes.vectorise import MEMORY, Group, can_group, gains_vectors
@@ -174,7 +174,8 @@ class _Flatten(walk.Substitution):
         self.context = context
 
     def _offset(self, buffer: Buffer, indices: tuple[Expr, ...]) -> Expr:
-        if buffer.space is Space.FRAGMENT:
+        # Where each thread has all in order, a stray index stays one, for the simulator to find.
+        if buffer.space is Space.FRAGMENT and self.context.layouts[buffer] != replicated(buffer.extents):
             return self.context.layouts[buffer].locate(indices, Axis.REGISTER)
         return self.context.offset(buffer, indices)
 

@@ -207,6 +207,17 @@ def async_copy(size):
     return bench, body, {out: data * (np.arange(64) % 3 > 0)[:, None].astype(np.uint8)}
 
 
+@cases((16,))
+def async_copy_to_an_mbarrier(size):
+    bench, data = Bench(64), random((64, size), "uint8")
+    source, tile, t = bench.tensor(data), bench.shared(data.size, "uint8"), bench.t
+    full, out, start = run(bench.shared(1, "uint64", "full", 8)), bench.zeros(data.size, np.uint8), (63 - t) * size
+    body = [ThreadGroup(0, 1, (issue(ptx.MbarrierInit(), full, 64),)), Barrier()]
+    body += [issue(ptx.AsyncCopy(size), run(tile, t * size), run(source, t * size), TRUE)]
+    body += [issue(ptx.AsyncCopyArrive(), full), issue(ptx.MbarrierArrive(), full), issue(ptx.MbarrierWait(), full, 0)]
+    return bench, [*body, loop(size, lambda i: store(out, start + i, tile[start + i]))], {out: data}
+
+
 BOXES = [
     ("float32", (100,), (64,), 0, (48,)),
     ("float16", (50, 200), (64, 16), 128, (160, 40)),

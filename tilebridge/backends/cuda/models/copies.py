@@ -9,6 +9,7 @@ import numpy as np
 
 from tilebridge.backends.cuda.instructions import (
     AsyncCopy,
+    AsyncCopyArrive,
     AsyncCopyCommit,
     AsyncCopyWait,
     BulkCommit,
@@ -20,7 +21,7 @@ from tilebridge.backends.cuda.instructions import (
     TensorLoad,
     TensorStore,
 )
-from tilebridge.backends.cuda.models.mbarriers import start_copy
+from tilebridge.backends.cuda.models.mbarriers import start_copy, users
 from tilebridge.backends.cuda.models.rules import CHUNK, require, require_aligned, swizzled
 from tilebridge.core.ir import AtomicOp, Instruction, Space
 from tilebridge.core.ir.ops import Array
@@ -52,6 +53,12 @@ def _async_copy(threads: Threads, copy: AsyncCopy, dest: Location, source: Locat
     data, lanes = np.zeros((len(valid), copy.size), np.uint8), valid.nonzero()[0]
     data[lanes] = threads.read(Pieces(source.buffer, lanes, source.address[lanes], copy.size), _COPIES)
     threads.write(Pieces(dest.buffer, threads.lanes, dest.address, copy.size), data, _COPIES)
+
+
+def _async_arrive(threads: Threads, _: AsyncCopyArrive, barrier: Location) -> None:
+    """Without `.noinc` it adds an arrival and makes it, so the phase only has to wait for the copies."""
+    for lanes, signal in users(threads, barrier):
+        threads.hand_over(_COPIES, lanes, signal)
 
 
 def _runs(
@@ -190,6 +197,7 @@ def _bulk_wait(threads: Threads, wait: BulkWait) -> None:
 
 MODELS: dict[type[Instruction], Model] = {
     AsyncCopy: Model(_async_copy),
+    AsyncCopyArrive: Model(_async_arrive),
     AsyncCopyCommit: Model(lambda threads, _: threads.commit(_COPIES)),
     AsyncCopyWait: Model(lambda threads, wait: threads.wait(_COPIES, wait.pending)),
     BulkLoad: Model(_bulk_load),

@@ -95,8 +95,7 @@ def _init(threads: Threads, _: MbarrierInit, at: Location, count: Array) -> None
 
 
 def _arrive(threads: Threads, _: Instruction, at: Location, expected: Array | None = None) -> None:
-    threads.read(_cells(threads, at))
-    for (_block, address), lanes in _groups(threads, at):
+    for lanes, address in users(threads, at):
         barrier, signal = _find(threads, at, lanes[0]), threads.signal(lanes[0], address)
         if len(lanes) > barrier.pending:
             message = f"{barrier.name} has {barrier.pending} arrivals left in this phase"
@@ -108,6 +107,14 @@ def _arrive(threads: Threads, _: Instruction, at: Location, expected: Array | No
         signal.release(lanes)
         barrier.pending -= len(lanes)
         barrier.advance(signal)
+
+
+def users(threads: Threads, at: Location) -> Iterator[tuple[Array, int]]:
+    """The lanes that name each mbarrier, with its signal."""
+    threads.read(_cells(threads, at))
+    for (_block, address), lanes in _groups(threads, at):
+        _find(threads, at, lanes[0])
+        yield lanes, address
 
 
 def start_copy(threads: Threads, at: Location, lane: int, size: int) -> Callable[[], None]:
@@ -135,8 +142,7 @@ def _has_passed(threads: Threads, _: MbarrierWait, at: Location, parity: Array) 
 
 
 def _wait(threads: Threads, _: MbarrierWait, at: Location, parity: Array) -> None:
-    threads.read(_cells(threads, at))
-    for (_block, address), lanes in _groups(threads, at):
+    for lanes, address in users(threads, at):
         threads.signal(lanes[0], address).acquire(lanes)
 
 
