@@ -35,6 +35,20 @@ CASES = {
             T.gemm(A, A, C, transpose_B=True)
         T.copy(C, Y[0, b * 64])
     """,
+    "a loop writes replicas and scatters": """
+        F = T.alloc_fragment((16, 64), "float32")
+        G = T.alloc_fragment((16, 64), "float32")
+        R = T.alloc_fragment((16,), "float32")
+        T.copy(X[0, 0], F)
+        T.copy(X[16, 0], G)
+        T.reduce_sum(F, R)
+        for i in T.Parallel(16):
+            R[i] = R[i] + 5
+            G[15 - i, T.int32(X[0, i]) + 3] = 9
+        for i, j in T.Parallel(16, 64):
+            Y[i, j] = F[i, j] + R[i]
+        T.copy(G, Y[16, 0])
+    """,
     "229 values on 128 threads": """
         F = T.alloc_fragment((229,), "float32")
         T.copy(X[1, 0], F)
@@ -321,6 +335,31 @@ def test_the_points_of_one_thread_take_turns_in_its_own_slot(target, run):
     run(tilebridge.compile(harness.traced(source(body))), x, h, y)
     assert (y[:8] == 2 * x[:8]).all()
     assert y[8, :128].sum() == x[:8].sum()
+
+
+REVERSAL = """
+    F = T.alloc_fragment((256,), "float32")
+    T.copy(X[0, 0], F)
+    held = T.alloc_var("float32", 7)
+    for i in T.Parallel(256):
+        held {} F[255 - i]
+        F[i] = held
+    T.copy(F, Y[0, 0])
+    Y[1, t] = held
+"""
+
+
+def test_a_threads_variable_carries_each_points_value_across_a_cut(target, run):
+    x, h, y = reference.arguments(source(REVERSAL.format("="))).values()
+    run(tilebridge.compile(harness.traced(source(REVERSAL.format("=")))), x, h, y)
+    assert (y[0] == x[0, ::-1]).all()
+    assert set(y[1, :128]) <= {*x[0], 7}
+
+
+def test_a_running_total_cannot_cross_a_cut():
+    with pytest.raises(tilebridge.TileError, match="points of this loop share held") as error:
+        tilebridge.compile(harness.traced(source(REVERSAL.format("+="))), target="sim:cuda:sm_80")
+    assert error.value.span.text.strip() == "held += F[255 - i]"
 
 
 def test_an_operand_in_registers_outlasts_each_iteration(target, run):

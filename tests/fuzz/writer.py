@@ -72,9 +72,6 @@ class Writer:
         else:
             self.threads = self.pick(32, 64, 128, 128, 256, 96, 48, 160)
             self.extents = tuple(self.pick(*_AWKWARD if self.style == "awkward" else (16, 32, 48, 64)) for _ in "mnk")
-        # A statement that gathers from several fragments needs a shared copy of each, which must fit too.
-        while shared_bytes <= 1 << 16 and self.extents[0] * max(self.extents[1:]) * 4 > self.room // 2:
-            self.extents = (self.extents[0] // 2, *self.extents[1:])
         while self.extents[0] * self.extents[1] * 4 > self.room:
             self.extents = (self.extents[0], self.extents[1] // 2, self.extents[2])
         self.blocks = list(zip(("bx", "by"), self.pick((1,), (2,), (3,), (5,), (2, 2), (1, 2)), strict=False))

@@ -17,6 +17,7 @@ import numpy as np
 
 from tilebridge.core import loops
 from tilebridge.core.effects import Access, Mode, accesses, own_accesses
+from tilebridge.core.errors import UnsupportedError
 from tilebridge.core.hazards import Agent, Touch, collide, touch_of
 from tilebridge.core.ir import (
     Atomic,
@@ -70,10 +71,37 @@ def separate_points(body: Body, context: Context) -> Body:
             return (loop,)
         counts = collections.Counter(access.buffer.storage for access in found)
         own = [b for b in counts if b.space is Space.LOCAL and b in written and counts[b] == mentions()[b]]
+        passing = [buffer for buffer in _crossing(phases) if buffer not in own]
         context.note(stmt.span, "points read what others write, so all finish each statement before the next")
-        return cutter.as_loops(phases, own)
+        return cutter.as_loops(phases, own, [_set_by_each_point(buffer, loop) for buffer in passing])
 
     return walk.transform(body, change)
+
+
+def _crossing(phases: list[list[Stmt]]) -> list[Buffer]:
+    """The local buffers that carry a value from one phase to a later one, for more than updating themselves."""
+    written: set[Buffer] = set()
+    found: list[Buffer] = []
+    for phase in phases:
+        for stmt in walk.statements(phase):
+            updated = stmt.buffer.storage if isinstance(stmt, Store) else None
+            read = (load.buffer.storage for load in walk.loads(walk.expressions(stmt)))
+            found += [buffer for buffer in read if buffer in written and buffer is not updated]
+        written |= {a.buffer.storage for a in accesses(phase) if a.buffer.space is Space.LOCAL and a.mode is Mode.WRITE}
+    return list(dict.fromkeys(found))
+
+
+def _set_by_each_point(buffer: Buffer, loop: Parallel) -> Buffer:
+    """Makes sure that no point sees what another has left in a variable of the thread's."""
+    first = next(stmt for stmt in loop.body if any(each.storage is buffer for each in walk.buffers([stmt])))
+    is_set = isinstance(first, Store) and first.buffer is buffer and buffer.size == 1
+    if not is_set or any(load.buffer.storage is buffer for load in walk.loads(walk.expressions(first))):
+        raise UnsupportedError(
+            f"the points of this loop share {buffer.name}, but must wait for each other between its write and its read",
+            first.span,
+            f"They read elements that other points write. Allocate {buffer.name} inside the loop, or write to a new tile.",
+        )
+    return buffer
 
 
 def _pinned(body: Body, pins: tuple[Expr, ...] = ()) -> Iterator[tuple[Stmt, tuple[Expr, ...]]]:
@@ -210,8 +238,11 @@ class _Cutter:
         result = [*first[:-1], first[-1] + second[0], *second[1:]]
         return [before + result[0], *result[1:]]
 
-    def as_loops(self, phases: list[list[Stmt]], own: Sequence[Buffer]) -> Body:
-        """Values, and the local buffers that are each point's `own`, cross the cuts in fragments."""
+    def as_loops(self, phases: list[list[Stmt]], own: Sequence[Buffer], borrowed: Sequence[Buffer]) -> Body:
+        """Values, and the local buffers that are each point's `own`, cross the cuts in fragments.
+
+        So do the `borrowed` variables of the thread, which end with the value of one of its points.
+        """
         loop, span = self.loop, self.loop.span
         position = tuple(var if var.high else const(0) for var in loop.vars)
 
@@ -219,7 +250,7 @@ class _Cutter:
             shape = [*(var.high + 1 for var in loop.vars), *extents]
             return self.context.temporary(item.name, item.dtype, Space.FRAGMENT, shape, span)
 
-        arrays = {buffer: held(buffer, buffer.extents) for buffer in own}
+        arrays = {buffer: held(buffer, buffer.extents) for buffer in (*own, *borrowed)}
         values: dict[Var, Buffer] = {}
         result = []
         for place, phase in enumerate(phases):
@@ -233,7 +264,9 @@ class _Cutter:
                 return (change.statement(stmt), *kept)
 
             result.append(dataclasses.replace(loop, body=walk.transform(phase, keep)))
-        return tuple(result)
+        firsts = {buffer: (const(0),) * len(buffer.shape) for buffer in borrowed}
+        back = tuple(Store(buffer, at, arrays[buffer][(*position, *at)], span=span) for buffer, at in firsts.items())
+        return (*result, *[dataclasses.replace(loop, body=back)] * bool(back))
 
 
 class PerPoint(walk.Substitution):
