@@ -64,10 +64,10 @@ def copy_engines(target: Target) -> Sequence[CopyEngine]:
 def schedule_loads(kernel: Kernel, context: Context) -> Kernel:
     """Needs the operands' layouts. Ensures that no loop still asks for a pipeline."""
     streams = find_streams(kernel, context)
-    fillings = collections.Counter((stream.copy.dest.buffer, stream.loop) for stream in streams)
+    fillings = collections.Counter((stream.buffer, stream.loop) for stream in streams)
     by_loop: dict[Stmt, list[Stream]] = collections.defaultdict(list)
     for stream in streams:
-        if stream.loop and stream.copy in stream.loop.body and fillings[stream.copy.dest.buffer, stream.loop] == 1:
+        if stream.loop and stream.copy in stream.loop.body and fillings[stream.buffer, stream.loop] == 1:
             by_loop[stream.loop].append(stream)
     target = context.target
     most = min(target.registers_per_thread, target.registers_per_unit // context.threads)
@@ -90,7 +90,7 @@ def schedule_loads(kernel: Kernel, context: Context) -> Kernel:
 
 def _affordable(streams: list[Stream], spare: int, context: Context) -> list[Copy]:
     copies = []
-    for copy in (stream.copy for stream in streams):
+    for copy in (stream.copy for stream in streams if isinstance(stream.copy, Copy)):
         words = -(-copy.dest.buffer.size * copy.dest.buffer.dtype.bytes // (4 * context.threads))
         if words <= spare:
             copies.append(copy)

@@ -51,6 +51,7 @@ from tilebridge.core.ir.expr import DEEPEST_INLINED
 from tilebridge.core.ir.scheduled import Lockstep
 from tilebridge.core.passes.context import Context
 from tilebridge.core.passes.divergence import varies
+from tilebridge.core.passes.streams import masked_load
 
 MEMORY = (Space.GLOBAL, Space.SHARED)
 
@@ -331,11 +332,11 @@ class Group:
             self._transfer(site, self._computed(name, value, site.counters, mask), store=True)
 
     def _in_background(self, store: Store, indices: tuple[Expr, ...], mask: Expr, engine: LaneEngine) -> bool:
-        load = store.value
-        if not isinstance(load, Load):
+        if (masked := masked_load(store.value)) is None:
             return False
+        load, wanted = masked[0], mask & self._fetched(masked[1], mask)
         dest = self._site(store.buffer, indices, mask)
-        source = self._site(load.buffer, [self._fetched(index, mask) for index in load.args], mask)
+        source = self._site(load.buffer, [self._fetched(index, wanted) for index in load.args], wanted)
         width = min(dest.width, source.width)
         if width * load.dtype.bytes not in engine.sizes or (width > 1 and dest.counters[-1] is not source.counters[-1]):
             return False

@@ -30,6 +30,7 @@ from tilebridge.core.ir import (
     walk,
 )
 from tilebridge.core.passes.specialise import is_costly
+from tilebridge.core.passes.streams import gathered
 from tilebridge.frontends.triton.builder import HANDLERS, Builder, handles
 from tilebridge.frontends.triton.carried import Carried, assign_all, cell, depends_on
 from tilebridge.frontends.triton.dots import feeds_only_dots
@@ -244,6 +245,7 @@ def _iterate(
 def _loads_tiles(body: Sequence[Stmt]) -> bool:
     return any(
         (isinstance(stmt, Copy) and stmt.dest.buffer.space is Space.SHARED)
+        or gathered(stmt) is not None
         or (isinstance(stmt, If) and _loads_tiles(stmt.then + stmt.otherwise))
         for stmt in body
     )

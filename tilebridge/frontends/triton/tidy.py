@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from tilebridge.core.effects import Access, Mode, accesses
 from tilebridge.core.ir import (
@@ -30,6 +30,7 @@ from tilebridge.core.ir import (
     walk,
 )
 from tilebridge.core.ir.foreign import Foreign
+from tilebridge.core.passes.streams import gathered
 
 
 def _filling(stmt: Stmt | None) -> Store | None:
@@ -202,8 +203,40 @@ def _is_own_element(a: Access, b: Access, loop: Parallel) -> bool:
     return index == loop.vars
 
 
+def _without_index_tiles(body: Body) -> Body:
+    """Lets each gather load its own indices, so that a pipeline can run it ahead."""
+    writes = collections.Counter(each.buffer.storage for each in accesses(body) if each.mode is not Mode.READ)
+    bypassed: set[Buffer] = set()
+
+    def inlined(value: Expr, known: dict[Buffer, Store]) -> Expr:
+        sources = {load: known[load.buffer] for load in walk.loads([value]) if load.buffer in known}
+        bypassed.update(load.buffer for load in sources)
+        places = {load: dict(zip(store.indices, load.args, strict=True)) for load, store in sources.items()}
+        values = {load: walk.substitute(sources[load].value, place) for load, place in places.items()}
+        return inlined(walk.substitute(value, values), known) if values else value
+
+    def visit(statements: Body, outer: dict[Buffer, Store]) -> Iterator[Stmt]:
+        known = dict(outer)
+        for stmt in statements:
+            if isinstance(stmt, Parallel) and gathered(stmt) and isinstance(store := stmt.body[0], Store):
+                yield dataclasses.replace(stmt, body=(dataclasses.replace(store, value=inlined(store.value, known)),))
+                continue
+            if (filling := _filling(stmt)) and walk.bodies(stmt) == [(filling,)] and writes[filling.buffer] == 1:
+                read = [load.buffer for load in walk.loads([filling.value])]
+                if all(each in known or (each.space is Space.GLOBAL and not writes[each.storage]) for each in read):
+                    known[filling.buffer] = filling
+            yield walk.with_bodies(stmt, lambda inner: visit(inner, known))
+
+    body = tuple(visit(body, {}))
+    while idle := bypassed - {each.buffer for each in accesses(body) if each.mode is Mode.READ}:
+        body = walk.transform(body, lambda stmt: () if (store := _filling(stmt)) and store.buffer in idle else None)
+        bypassed -= idle
+    return body
+
+
 def tidy(body: Body, overlapping: bool, has_dots: bool) -> Body:
     """`overlapping` says that tensors may share memory."""
+    body = _without_index_tiles(body) if has_dots and not overlapping else body
     totals = collections.Counter(access.buffer for access in accesses(body))
 
     def visit(statements: Body) -> Body:
