@@ -18,6 +18,7 @@ from tilebridge.core.passes.interface import Pass, Phase
 from tilebridge.core.passes.lower_tiles import located
 from tilebridge.core.passes.order_blocks import order_blocks
 from tilebridge.core.passes.roles import registers
+from tilebridge.core.passes.roles.fences import place_fences
 from tilebridge.core.passes.roles.handovers import Handover, Handovers
 from tilebridge.core.passes.roles.merge import splits_by_id
 from tilebridge.core.passes.roles.split import Obstacle, split
@@ -25,7 +26,7 @@ from tilebridge.core.passes.roles.turns import holds
 from tilebridge.core.passes.specialise import specialise
 
 _FOR_WHOLE_BLOCKS = frozenset(
-    ("merge_roles", "specialise", "stage_loads", "form_rings", "order_blocks", "lower_rings")
+    ("merge_roles", "specialise", "widen_block", "stage_loads", "form_rings", "order_blocks", "lower_rings")
 ) | {"fold_atomics", "reserve_ranges", "gather_atomics"}
 """The passes that no role goes through."""
 
@@ -137,13 +138,13 @@ class _Block:
         return kernel
 
     def _lower_handovers(self, kernel: Kernel, context: Context) -> Kernel:
-        stored = [role.handovers.stored(role.kernel) for role in self.roles]
+        lagging = [role.handovers.lagging for role in self.roles]
+        bodies = place_fences([role.kernel.body for role in self.roles], lagging, self.engine.fence)
         self._prepare = dict.fromkeys(
             first for stmt in walk.statements(kernel.body) if isinstance(stmt, BulkCopy) for first in stmt.plan.prepare
         )
-        for n, role in enumerate(self.roles):
-            by_others = set[ir.Buffer]().union(*stored[:n], *stored[n + 1 :])
-            role.kernel = role.handovers.lower(role.kernel, role.context, role.barrier, by_others)
+        for role, body in zip(self.roles, bodies, strict=True):
+            role.kernel = role.handovers.lower(dataclasses.replace(role.kernel, body=body), role.context, role.barrier)
         return self._shown(kernel)
 
     def _join(self, kernel: Kernel, context: Context) -> Kernel:

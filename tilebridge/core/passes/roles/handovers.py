@@ -17,7 +17,7 @@ from tilebridge.core.addressing import in_bounds, vector_width
 from tilebridge.core.copy_engines import BulkQueue
 from tilebridge.core.effects import Access, Mode, declared, own_accesses
 from tilebridge.core.ir import Space, walk
-from tilebridge.core.ir.scheduled import Await, BulkCopy, PlannedGemm
+from tilebridge.core.ir.scheduled import BulkCopy
 from tilebridge.core.ir.signals import Arrive, SignalledCopy, ThreadCopy, Wait
 from tilebridge.core.passes.context import Context
 from tilebridge.core.passes.divergence import Divergence
@@ -48,11 +48,11 @@ class _Expect(Arrive):
 class _Unawaited(BulkQueue):
     """The user's own waits finish these loads."""
 
-    def __init__(self, signal: ir.Run, fence: ir.Body) -> None:
-        self._signal, self._fence = signal, fence
+    def __init__(self, signal: ir.Run) -> None:
+        self._signal = signal
 
     def start(self, copy: BulkCopy, context: Context) -> ir.Body:
-        return loops.guarded(context.thread.equals(0), (*self._fence, *copy.plan.issue(copy, self._signal, context)))
+        return loops.guarded(context.thread.equals(0), copy.plan.issue(copy, self._signal, context))
 
     def wait(self, pending: int, registers: Sequence[ir.Buffer]) -> ir.Body:
         return ()
@@ -61,13 +61,6 @@ class _Unawaited(BulkQueue):
 def _is_meeting(stmt: ir.Stmt) -> bool:
     """Whether it is a barrier that other roles may take part in."""
     return isinstance(stmt, ir.Barrier) and stmt.name is not None
-
-
-def _stored(body: ir.Body) -> set[ir.Buffer]:
-    """The shared buffers that threads may write themselves, and so the engines may use only behind a fence."""
-    own = (stmt for stmt in walk.statements(body) if not isinstance(stmt, Await | BulkCopy | Handover))
-    found = (access for stmt in own for access in own_accesses(stmt))
-    return {access.buffer for access in found if access.mode is not Mode.READ and access.buffer.space is Space.SHARED}
 
 
 class Handovers:
@@ -135,7 +128,7 @@ class Handovers:
         if source_changes or isinstance(plan, str):
             return plain
         context.note(copy.span, f"{plan.summary}, which reports to {copy.phases.memory.name}")
-        queue = _Unawaited(ir.Run(context.flat(copy.phases.memory), copy.index), self._engine.fence)
+        queue = _Unawaited(ir.Run(context.flat(copy.phases.memory), copy.index))
         plan = dataclasses.replace(plan, queue=queue)
         return BulkCopy(copy.source, copy.dest, copy.bulk, copy.eviction, plan=plan, span=copy.span)
 
@@ -164,30 +157,24 @@ class Handovers:
 
     def _landed(self, context: Context) -> ir.Body:
         engine = context.lane_engine
-        return (*engine.commit(), *engine.wait(0, ())) if engine and self.lagging else ()
+        return (*engine.commit(), *engine.wait(0, ()), *self._engine.fence) if engine and self.lagging else ()
 
-    def lower(self, kernel: ir.Kernel, context: Context, own: ir.Barrier, stored: set[ir.Buffer]) -> ir.Kernel:
-        """`own` stands for a barrier of all the role's threads. Other roles' threads write the `stored` buffers."""
+    def lower(self, kernel: ir.Kernel, context: Context, own: ir.Barrier) -> ir.Kernel:
+        """`own` stands for a barrier of all the role's threads."""
         signals, lanes = self._engine.signals, context.lane_engine
-        by_engines = (s for s in walk.statements(kernel.body) if isinstance(s, BulkCopy | PlannedGemm))
-        is_fenced = any(access.buffer in stored for stmt in by_engines for access in declared(stmt))
-        fence = self._engine.fence if is_fenced else ()
 
         def change(stmt: ir.Stmt) -> ir.Body | None:
             if isinstance(stmt, ir.Barrier):
                 meeting = ir.Barrier(WHOLE_BLOCK, self._block) if stmt.name == WHOLE_BLOCK else stmt
-                return located((*self._landed(context), meeting, *fence) if _is_meeting(stmt) else (own,), stmt)
+                return located((*self._landed(context), meeting) if _is_meeting(stmt) else (own,), stmt)
             if not isinstance(stmt, Arrive | Wait):
                 return () if isinstance(stmt, Handover) else None
             signal = ir.Run(context.flat(stmt.phases.memory), stmt.index)
             if isinstance(stmt, Wait):
-                return located((*signals.wait(signal, stmt.parity), *fence), stmt)
+                return located(signals.wait(signal, stmt.parity), stmt)
             arrive = signals.arrive(signal)
             if isinstance(stmt, _Expect):
                 arrive = (ir.If(context.thread.equals(0), signals.arrive(signal, stmt.size), arrive),)
             return located((*(lanes.signal(signal) if lanes and self.lagging else ()), *arrive), stmt)
 
         return dataclasses.replace(kernel, body=walk.transform(kernel.body, change))
-
-    def stored(self, kernel: ir.Kernel) -> set[ir.Buffer]:
-        return _stored(kernel.body) | self.lagging
