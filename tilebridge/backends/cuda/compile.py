@@ -32,7 +32,9 @@ def compile_source(target: Target, source: str, symbols: Sequence[str], options:
     nvrtc = bindings.module("nvrtc")
     extra = [part for flag in options.compile_flags if not _NVCC_ONLY.fullmatch(flag) for part in _singly(flag)]
     # NVRTC's own cache would only repeat ours, and a hit in it reports no resources.
-    flags = [flag.encode() for flag in (f"-arch={target.arch}", "-std=c++17", "--no-cache", "-Xptxas=-v", *extra)]
+    own = [f"-arch={target.arch}", "-std=c++17", "--no-cache", "-Xptxas=-v"]
+    # Only users' own code might want the declarations of textures and the device's runtime, which take 5 ms to read.
+    flags = [flag.encode() for flag in (*own, *["-minimal"] * ("tb_extern_" not in source), *extra)]
     status, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     _check(status)
     try:

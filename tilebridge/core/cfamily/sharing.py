@@ -7,33 +7,22 @@ if any of them holds; it prints behind each only where those guards themselves c
 
 from __future__ import annotations
 
+import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 from tilebridge.core.cfamily.names import Names
 from tilebridge.core.cfamily.terms import TYPE_NAMES, Level, Term, choose, literal, prefix, verbatim
 from tilebridge.core.ir import Var
 from tilebridge.core.ir.dtypes import boolean
+from tilebridge.core.ir.walk import operands_first
 
 INDENT = "  "
 _LONGEST_INLINE = 100
+_args = operator.attrgetter("args")
 _ALWAYS = literal(True, boolean)
 Text: TypeAlias = tuple[str, Level]
-
-
-def _walk(roots: Iterable[Term], operands: Callable[[Term], Sequence[Term]]) -> Iterator[Term]:
-    """Each distinct term, operands first."""
-    seen: set[Term] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        term, expanded = stack.pop()
-        if expanded:
-            yield term
-        elif term not in seen:
-            seen.add(term)
-            stack.append((term, True))
-            stack.extend((arg, False) for arg in reversed(operands(term)))
 
 
 class Renderer:
@@ -43,7 +32,7 @@ class Renderer:
         self._roots = roots
         self._names = names
         self._variables = variables
-        self.terms = list(_walk(roots, lambda term: term.args))
+        self.terms = operands_first(roots, _args)
         self._uses = Counter([*roots, *(arg for term in self.terms for arg in term.args)])
         self._certain: dict[Term, tuple[Term, ...]] = {}
         calling: set[Term] = set()
@@ -54,7 +43,7 @@ class Renderer:
                 # Compilers do not speculate inline assembly, so a call within `?:` would cost a branch.
                 self._uses.update(calling.intersection(term.args[1:]))
             if term.arms:
-                then, otherwise = (_walk([arm], self._certain_operands) for arm in term.arms)
+                then, otherwise = (operands_first([arm], self._certain_operands) for arm in term.arms)
                 in_both = set(otherwise)
                 self._certain[term] = (term.args[0], *(inner for inner in then if inner in in_both))
 
@@ -65,7 +54,10 @@ class Renderer:
         """The lines that must come first, and the text of each root."""
         known: dict[Term, Text] = {}
         lines: list[str] = []
-        certain = set(_walk(self._roots, self._certain_operands)) if self._certain else set(self.terms)
+        if not self._certain:
+            self._add(self.terms, known, lines)
+            return lines, [known[root][0] for root in self._roots]
+        certain = set(operands_first(self._roots, self._certain_operands))
         plain: dict[Term, None] = {}
         for term in self.terms:
             if not term.risky or (term in certain and not term.arms and all(arg in plain for arg in term.args)):
@@ -96,20 +88,23 @@ class Renderer:
                 ways.setdefault(arg, {})[way] = None
         return found
 
-    def _joined(self, left: Term | None, operator: str, right: Term | None) -> Term | None:
+    def _joined(self, left: Term | None, symbol: str, right: Term | None) -> Term | None:
         if left is None or right is None:
             return None
-        if left is _ALWAYS and operator == "&&":
+        if left is _ALWAYS and symbol == "&&":
             return right
-        joined = Term(f"{{}} {operator} {{}}", boolean, (left, right), Level.LOGIC, (Level.COMPARISON,) * 2)
+        joined = Term(f"{{}} {symbol} {{}}", boolean, (left, right), Level.LOGIC, (Level.COMPARISON,) * 2)
         self._uses[joined] = 2
         return joined
 
     def _region(self, roots: Sequence[Term], known: dict[Term, Text], lines: list[str]) -> list[Term]:
         """Adds to `known` all that `roots` certainly compute, and returns those terms."""
-        reached = _walk(roots, lambda term: () if term in known else self._certain_operands(term))
-        added = [term for term in reached if term not in known]
-        for term in added:
+        added = operands_first(roots, self._certain_operands, lambda term: term not in known)
+        self._add(added, known, lines)
+        return added
+
+    def _add(self, terms: Sequence[Term], known: dict[Term, Text], lines: list[str]) -> None:
+        for term in terms:
             text = self._guarded(term, known, lines) if term.arms else self._filled(term, known)
             wanted = self._uses[term] > 1 or (len(text[0]) > _LONGEST_INLINE and term not in self._roots)
             if wanted and term.args and term.dtype and not text[0].isidentifier():
@@ -117,14 +112,14 @@ class Renderer:
                 lines.append(f"const {TYPE_NAMES[term.dtype]} {name} = {text[0]};")
                 text = name, Level.ATOM
             known[term] = text
-        return added
 
     def _filled(self, term: Term, known: Mapping[Term, Text]) -> Text:
         if term.var is not None:
             return self._variables[term.var], Level.ATOM
-        texts = [known[arg] for arg in term.args]
-        needs = term.needs or (Level.CHOICE,) * len(texts)
-        operands = [text if level >= need else f"({text})" for (text, level), need in zip(texts, needs, strict=True)]
+        operands = [known[arg][0] for arg in term.args]
+        for at, need in enumerate(term.needs):
+            if known[term.args[at]][1] < need:
+                operands[at] = f"({operands[at]})"
         return term.template.format(*operands), term.level
 
     def _guarded(self, term: Term, known: dict[Term, Text], lines: list[str]) -> Text:

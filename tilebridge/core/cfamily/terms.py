@@ -8,6 +8,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from tilebridge.core.ir import DType, Var, dtypes
 from tilebridge.core.ir.dtypes import Kind, boolean, int32, int64, uint32
@@ -44,6 +45,7 @@ class Level(enum.IntEnum):
     ATOM = 7
 
 
+_is_risky = attrgetter("risky")
 _LEVELS = {
     **dict.fromkeys(("&&", "||"), Level.LOGIC),
     **dict.fromkeys(("&", "|", "^", "<<", ">>"), Level.BITS),
@@ -77,7 +79,7 @@ class Term:
     """Where `args[0]` guards a risky operand: the term's values if that is true and if it is false."""
 
     def __post_init__(self) -> None:
-        self.risky = self.risky or any(arg.risky for arg in self.args)
+        self.risky = self.risky or any(map(_is_risky, self.args))
 
 
 def verbatim(text: str, dtype: DType | None = None) -> Term:

@@ -114,6 +114,11 @@ def _fold(op: Op, args: Sequence[Expr], dtype: DType) -> Expr | None:
 
 def _typed(operands: Sequence[Operand]) -> tuple[Expr, ...]:
     """Python numbers take the dtype of the expressions beside them."""
+    if len(operands) == 2 and isinstance(a := operands[0], Expr):
+        if not isinstance(b := operands[1], Expr):
+            return a, const(b, a.dtype)
+        if a.dtype is b.dtype:
+            return a, b
     dtypes = {operand.dtype for operand in operands if isinstance(operand, Expr)}
     if len(dtypes) > 1:
         raise InternalError(f"operands differ in dtype: {', '.join(sorted(dtype.name for dtype in dtypes))}")

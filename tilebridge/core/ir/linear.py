@@ -8,6 +8,7 @@ the range shows that nothing wraps.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterable
 from typing import TypeAlias
 
@@ -17,6 +18,7 @@ from tilebridge.core.ir.expr import Const, Expr, Sum, intern, lookup
 from tilebridge.core.ir.ops import Op
 
 Terms: TypeAlias = dict[Expr, int]
+_order = operator.attrgetter("order")
 
 
 def terms_of(value: Expr) -> tuple[Terms, int]:
@@ -38,13 +40,13 @@ def combine(parts: Iterable[tuple[Expr, int]], constant: int = 0) -> Expr:
             constant += factor * part.low
         else:
             terms[part] = terms.get(part, 0) + factor
-    terms = {term: INDEX.wrap(factor) for term, factor in terms.items() if INDEX.wrap(factor)}
+    terms = {term: wrapped for term, factor in terms.items() if (wrapped := INDEX.wrap(factor))}
     constant = INDEX.wrap(constant)
     if not terms:
         return arith.const(constant)
     if len(terms) > 1 and (merged := _merge_digits(terms)) is not None:
         return combine(merged, constant)
-    args = tuple(sorted(terms, key=lambda term: term.order))
+    args = tuple(sorted(terms, key=_order))
     factors = tuple([terms[term] for term in args])
     if factors == (1,) and not constant:
         return args[0]
@@ -68,7 +70,7 @@ def as_digit(value: Expr) -> tuple[Expr, int, int | None]:
 
 def _merge_digits(terms: Terms) -> list[tuple[Expr, int]] | None:
     """Joins one pair of neighbouring digits of the same number, if there is one."""
-    digits = {term: as_digit(term) for term in terms}
+    digits = {term: as_digit(term) for term in terms if term.args}
     for lower, (source, weight, extent) in digits.items():
         if extent is None:
             continue

@@ -18,6 +18,8 @@ from tilebridge.core.ir.statements import Body, Stmt
 
 S = TypeVar("S", bound=Stmt)
 R = TypeVar("R")
+N = TypeVar("N")
+_args = operator.attrgetter("args")
 _reads_memory = operator.attrgetter("reads_memory")
 
 
@@ -97,18 +99,33 @@ def expressions(stmt: Stmt) -> tuple[Expr, ...]:
     return tuple(found)
 
 
-def nodes(roots: Iterable[Expr], descend: Callable[[Expr], bool] = lambda _: True) -> Iterator[Expr]:
+def nodes(roots: Iterable[Expr], descend: Callable[[Expr], bool] | None = None) -> list[Expr]:
     """Each distinct node that `descend` accepts, operands first."""
-    seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            yield node
-        elif node not in seen and descend(node):
-            seen.add(node)
-            stack.append((node, True))
-            stack += [(arg, False) for arg in node.args[::-1]]
+    return operands_first(roots, _args, descend)
+
+
+def operands_first(
+    roots: Iterable[N], operands: Callable[[N], Iterable[N]], descend: Callable[[N], bool] | None = None
+) -> list[N]:
+    """The nodes of any graph without cycles, however deep."""
+    found: list[N] = []
+    seen: set[N] = set()
+    stack: list[tuple[N, Iterator[N]]] = []
+    rest = iter(roots)
+    while True:
+        for node in rest:
+            if node not in seen and (descend is None or descend(node)):
+                seen.add(node)
+                if inner := operands(node):
+                    stack.append((node, rest))
+                    rest = iter(inner)
+                    break
+                found.append(node)
+        else:
+            if not stack:
+                return found
+            node, rest = stack.pop()
+            found.append(node)
 
 
 def loads(roots: Iterable[Expr]) -> list[Load]:
@@ -168,8 +185,8 @@ class Substitution:
     def __call__(self, value: Expr) -> Expr:
         known = self.known
         if value not in known:
-            for node in nodes([value], lambda node: node not in known):
-                known[node] = self.visit(node, tuple([known[arg] for arg in node.args]))
+            for node in nodes([value], lambda node: node not in known) if value.args else (value,):
+                known[node] = self.visit(node, tuple(map(known.__getitem__, node.args)))
         return known[value]
 
     def field(self, value: Any) -> Any:
