@@ -4,11 +4,10 @@ import functools
 import os
 import tempfile
 
-import numpy as np
 import pytest
 
 import tilebridge
-from tilebridge.core.ir.dtypes import DTYPES
+from tests.mirrors import run_with_torch
 from tilebridge.plugins import registry
 
 TARGETS = [
@@ -92,45 +91,4 @@ def run(target):
         from tests.backends.hip import harness
 
         return harness.run
-    return _run_on_gpu if target.startswith("cuda") else lambda kernel, *args, **kwargs: kernel(*args, **kwargs)
-
-
-def _root(array):
-    return _root(array.base) if isinstance(array.base, np.ndarray) else array
-
-
-def _run_on_gpu(kernel, *args, **kwargs):
-    import torch
-
-    mirrors = {}
-
-    def upload(value):
-        if not isinstance(value, np.ndarray):
-            return value
-        root = _root(value)
-        if id(root) not in mirrors:
-            raw = root.ravel(order="K").view(np.uint8)
-            mirrors[id(root)] = raw, torch.from_numpy(raw.copy()).cuda()
-        dtype = getattr(torch, value.dtype.name)
-        if not value.size:
-            return torch.empty(value.shape, dtype=dtype, device="cuda")
-        flat = mirrors[id(root)][1][value.ctypes.data - root.ctypes.data :]
-        flat = flat[: len(flat) - len(flat) % value.itemsize].view(dtype)
-        return flat.as_strided(value.shape, [stride // value.itemsize for stride in value.strides])
-
-    def download(value):
-        if isinstance(value, list | tuple):
-            return [download(each) for each in value]
-        if value is None:
-            return None
-        dtype = DTYPES[str(value.dtype).removeprefix("torch.")].numpy
-        if not value.numel():
-            return np.empty(value.shape, dtype)
-        return value.contiguous().reshape(-1).view(torch.uint8).cpu().numpy().view(dtype).reshape(value.shape)
-
-    result = kernel(*map(upload, args), **{name: upload(value) for name, value in kwargs.items()})
-    torch.cuda.synchronize()
-    for raw, mirror in mirrors.values():
-        if raw.flags.writeable:
-            raw[:] = mirror.cpu().numpy()
-    return download(result)
+    return run_with_torch if target.startswith("cuda") else lambda kernel, *args, **kwargs: kernel(*args, **kwargs)

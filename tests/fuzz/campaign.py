@@ -12,10 +12,13 @@ from dataclasses import dataclass
 from unittest import mock
 
 import tilebridge
-from tests.conftest import _run_on_gpu
 from tests.fuzz import harness, programs
 from tests.fuzz.arrays import Undefined
+from tests.mirrors import run_with_torch
 from tilebridge.core.options import Options
+
+_PATIENCE = 120
+"""In seconds. A program that takes longer has hung, or has ended its process."""
 
 
 @dataclass
@@ -35,7 +38,7 @@ def check(source, number, target):
         installed = amd.installed() if target.startswith("harness:") else contextlib.nullcontext()
         with installed, mock.patch.dict(os.environ, TILEBRIDGE_TARGET=target.removeprefix("harness:")):
             return harness.check(source, target.removeprefix("harness:"), amd.run)
-    options = {"run": _run_on_gpu} if target.startswith("cuda") else {}
+    options = {"run": run_with_torch} if target.startswith("cuda") else {}
     options["options"] = Options(warp_specialize=number % 11 != 1, bulk_copies=number % 13 != 2)
     return harness.check(source, target, seed=number if number % 4 == 0 else 0, **options)
 
@@ -52,7 +55,7 @@ def attempt(number, targets):
         except Exception as error:
             return Outcome(number, target, program.kinds, harness.signature(error), str(error)), program.source
         reached = {"wgmma with TMA"} if "wgmma m64" in notes and "by the producer" in notes else set()
-        return Outcome(number, target, program.kinds | reached), None
+        return Outcome(number, target, program.kinds | reached), program.source
 
 
 def show(number, targets, reduce):
@@ -67,8 +70,8 @@ def show(number, targets, reduce):
                 return True
         return False
 
-    source = harness.reduced(source, fails) if source and reduce else source
-    print(f"{source or ''}\nprogram {number} on {outcome.target}: {outcome.fault or 'right'}\n{outcome.details}")
+    source = harness.reduced(source, fails) if outcome.fault and reduce else source
+    print(f"{source}\nprogram {number} on {outcome.target}: {outcome.fault or 'right'}\n{outcome.details}")
     return bool(outcome.fault)
 
 
@@ -85,10 +88,24 @@ def report(outcomes, seconds):
         print(f"{fault}: programs {' '.join(str(case.number) for case in cases[:20])}")
         for case in cases[:5]:
             print(f"    {case.number} on {case.target}: {case.details.partition(chr(10))[0][:200]}")
-    numbers = {outcome.number for outcome in outcomes}
-    if unfinished := sorted(set(range(min(numbers, default=0), max(numbers, default=0))) - numbers):
-        print(f"still running at the time limit: {' '.join(map(str, unfinished))}")
     return bool(faults) or not outcomes
+
+
+def collect(results, numbers, targets, deadline, patience=_PATIENCE):
+    """The outcomes that come by the deadline, and a failure for each program that is overdue."""
+    outcomes, times, last = {}, {}, time.monotonic()
+    with contextlib.suppress(multiprocessing.TimeoutError, KeyboardInterrupt):
+        while len(outcomes) < len(numbers) and (left := deadline - time.monotonic()) > 0:
+            outcome, _ = results.next(min(left, patience))
+            outcomes[outcome.number], times[outcome.number] = outcome, (last := time.monotonic())
+    # Programs start in order, so each had started when a later one ended.
+    overdue = time.monotonic() - patience
+    missing = [number for number in numbers if number not in outcomes]
+    started = max((number for number, ended in times.items() if ended <= overdue), default=-1)
+    lost = [number for number in missing if number < started] or missing[: int(last <= overdue)]
+    if running := [number for number in missing if number < max(outcomes, default=-1) and number not in lost]:
+        print(f"still running at the time limit: {' '.join(map(str, running))}")
+    return [*outcomes.values(), *(Outcome(n, targets[n % len(targets)], frozenset(), "hang or crash") for n in lost)]
 
 
 def main():
@@ -98,18 +115,15 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the number of the first program")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop early after this long")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--show", type=int, nargs="+", metavar="NUMBER", help="print these programs if they fail")
+    parser.add_argument("--show", type=int, nargs="+", metavar="NUMBER", help="print and check these programs")
     parser.add_argument("--reduce", action="store_true", help="with --show: cut each down first")
     options = parser.parse_args()
     tilebridge.disable_cache()
     if options.show:
         return max(show(number, options.target, options.reduce) for number in options.show)
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
-    start, outcomes = time.monotonic(), []
+    start, numbers = time.monotonic(), range(options.first, options.first + options.count)
     with multiprocessing.get_context("spawn").Pool(options.jobs, tilebridge.disable_cache) as pool:
-        numbers = range(options.first, options.first + options.count)
         results = pool.imap_unordered(functools.partial(attempt, targets=options.target), numbers)
-        with contextlib.suppress(multiprocessing.TimeoutError, KeyboardInterrupt):
-            while len(outcomes) < options.count and (left := start + options.seconds - time.monotonic()) > 0:
-                outcomes.append(results.next(min(left, 3600))[0])
+        outcomes = collect(results, numbers, options.target, start + options.seconds)
     return report(outcomes, time.monotonic() - start)

@@ -11,6 +11,7 @@ import pytest
 
 import tilebridge
 import tilebridge.language as T
+from tests.backends.cuda import test_emit
 from tests.backends.hip import harness, test_matrices
 from tests.core.passes import atomic_matrix
 from tilebridge.backends.hip import compile as compiler
@@ -327,19 +328,5 @@ def test_a_byte_that_crosses_lanes_keeps_its_sign(both_ways):
 
 
 def test_threads_that_hold_only_padding_store_nothing(both_ways):
-    @T.prim_func
-    def main(
-        X: T.Tensor((2, 7), "float32"), Peaks: T.Tensor((7,), "int32"), Out: T.StridedTensor((2, 7), (8, 1), "float32")
-    ):
-        with T.Kernel(1, threads=128):
-            tile, peaks = T.alloc_shared((2, 7), "float32"), T.alloc_shared((7,), "int32")
-            T.copy(X, tile)
-            T.reduce_absmax(tile, peaks, dim=0)
-            T.copy(peaks, Peaks)
-            T.copy(tile, Out)
-
-    x = np.arange(14, dtype=np.float32).reshape(2, 7)
     for run in both_ways():
-        peaks, out = np.zeros(7, np.int32), np.full((2, 8), -1, np.float32)
-        run(tilebridge.compile(main), x, peaks, out[:, :7])
-        assert (peaks == x[1]).all() and (out == np.pad(x, ((0, 0), (0, 1)), constant_values=-1)).all()
+        test_emit.test_threads_that_hold_only_padding_store_nothing(run)

@@ -17,12 +17,11 @@ import tempfile
 import traceback
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import tilebridge
 from tests.backends.hip.harness.retarget import metadata, retarget, size_of
-from tests.conftest import _root
+from tests.mirrors import run_mirrored
 from tilebridge.backends.hip import compile as compiler
 from tilebridge.backends.hip import driver
 from tilebridge.backends.hip.targets import TARGETS
@@ -111,31 +110,17 @@ def installed(architectures=tuple(TARGETS)):
         _plug_in(())
 
 
-def run(kernel, *args, **kwargs):
-    """Calls a kernel on NumPy arrays, on the default target's device, be it a stand-in or a real one."""
-    mirrors = {}
+def _view(mirror, offset, like):
+    view = copy.copy(mirror)
+    view.address += offset
+    view.shape, view._dtype = like.shape, DTYPES[like.dtype.name]
+    view._strides = tuple(stride // like.itemsize for stride in like.strides)
+    return view
 
-    def upload(value):
-        if not isinstance(value, np.ndarray):
-            return value
-        root = _root(value)
-        if id(root) not in mirrors:
-            raw = root.ravel(order="K").view(np.uint8)
-            # Small atomics work on the enclosing word, which an allocation always holds.
-            mirrors[id(root)] = raw, tilebridge.to_device(np.pad(raw, (0, -raw.size % 4)))
-        view = copy.copy(mirrors[id(root)][1])
-        view.address += value.ctypes.data - root.ctypes.data
-        view.shape, view._dtype = value.shape, DTYPES[value.dtype.name]
-        view._strides = tuple(stride // value.itemsize for stride in value.strides)
-        return view
 
-    def download(value):
-        if isinstance(value, list | tuple):
-            return [download(each) for each in value]
-        return value.numpy() if isinstance(value, DeviceArray) else value
+def _download(value):
+    return value.numpy() if isinstance(value, DeviceArray) else value
 
-    result = download(kernel(*map(upload, args), **{name: upload(value) for name, value in kwargs.items()}))
-    for raw, mirror in mirrors.values():
-        if raw.flags.writeable:
-            raw[:] = mirror.numpy()[: raw.size]
-    return result
+
+run = functools.partial(run_mirrored, tilebridge.to_device, _view, _download)
+"""Calls a kernel on NumPy arrays, on the default target's device, be it a stand-in or a real one."""
