@@ -301,7 +301,7 @@ def test_a_fragment_that_every_thread_sets_to_its_own_value_is_that_threads(size
 def test_loops_and_branches_may_nest_as_deep_as_the_language_allows():
     lines = ['S = T.alloc_shared((128,), "float32")', "S[t] = X[0, t]"]
     for depth in range(80):
-        header = f"if b < {depth + 1}:" if depth % 8 else f"for k{depth} in T.serial(T.min(b + 1, 2)):"
+        header = f"if b < {depth + 1}:" if depth % 5 else f"for k{depth} in T.serial(T.min(b + 1, 2)):"
         lines += [" " * depth + "S[t] = S[127 - t] + 1", " " * depth + header]
     lines.append(" " * 80 + "Y[0, t] = S[t // 2]")
     harness.check(source("\n" + "\n".join(lines)), "sim:cuda:sm_90a")

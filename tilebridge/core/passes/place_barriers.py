@@ -103,6 +103,8 @@ class _Placer:
         self.modified = {stmt.buffer for stmt in stores}
         self.settled: set[Stmt] = set()
         """The loops whose iterations are already in order. The second round of an outer loop meets them again."""
+        self.in_need: set[Stmt] = set()
+        """The loops that hold barriers whatever comes before. Trying again would double the work at each depth."""
         self.fences: dict[Buffer, Body] = {}
         for stmt in walk.statements(kernel.body):
             if isinstance(stmt, PlannedGemm) and stmt.plan.fence:
@@ -253,10 +255,11 @@ class _Placer:
         waits = (Barrier, RingOp, Await, Background, While)
         if not state.touches or any(isinstance(stmt, waits) for stmt in walk.statements([loop])):
             return None
-        if not self._meets(state, self._touches(loop, agent)):
+        if loop in self.in_need or not self._meets(state, self._touches(loop, agent)):
             return None
         placed, after = self._loop(loop, _State(), agent)
         if any(isinstance(stmt, Barrier) for stmt in walk.statements(placed)):
+            self.in_need.add(loop)
             return None
         return (self._barrier(state, loop), *placed), after
 

@@ -99,7 +99,7 @@ def _set_by_each_point(buffer: Buffer, loop: Parallel) -> Buffer:
         raise UnsupportedError(
             f"the points of this loop share {buffer.name}, but must wait for each other between its write and its read",
             first.span,
-            f"They read elements that other points write. Allocate {buffer.name} inside the loop, or write to a new tile.",
+            f"They read what other points write. Allocate {buffer.name} inside the loop, or write to a new tile.",
         )
     return buffer
 
