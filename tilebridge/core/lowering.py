@@ -35,6 +35,7 @@ from tilebridge.core.passes.context import Context, Thrift
 from tilebridge.core.passes.divergence import check_convergence
 from tilebridge.core.passes.expand_folds import expand_folds
 from tilebridge.core.passes.form_rings import form_rings
+from tilebridge.core.passes.hoist_costly import hoist_costly
 from tilebridge.core.passes.infer_layouts import infer_layouts
 from tilebridge.core.passes.interface import Pass, Phase
 from tilebridge.core.passes.lower_rings import lower_rings
@@ -77,7 +78,7 @@ _BUILT_IN = {
         lower_rings,
         lower_tiles,
     ),
-    Phase.THREAD: (legalise_atomics, legalise_shuffles),
+    Phase.THREAD: (legalise_atomics, legalise_shuffles, hoist_costly),
 }
 
 

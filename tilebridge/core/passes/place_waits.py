@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from tilebridge.core import loops
 from tilebridge.core.effects import Access, Effects, Mode, accesses, declared
-from tilebridge.core.ir import Body, Buffer, Expr, For, If, Kernel, Space, Stmt, ThreadGroup, While, walk
+from tilebridge.core.ir import Body, Buffer, Expr, For, If, Kernel, Space, Stmt, ThreadGroup, While, maximum, walk
 from tilebridge.core.ir.scheduled import Await, Background, BulkCopy, PlannedGemm, Ring, RingOp, Turn
 from tilebridge.core.matrix_units import Queue
 from tilebridge.core.passes.context import Context
@@ -184,7 +184,8 @@ class _Waits:
         if isinstance(loop, For) and loop.extent.low < 1 and any(group.is_gemm for group in left):
             # Paths that define an accumulator must not meet while one of them has a GEMM in flight on it.
             rest = _Waits(self.context, [dataclasses.replace(g, issued=None) if g.is_gemm else g for g in left])
-            placed = loops.guarded(loop.extent > 0, (*placed, *rest.run((), lambda group: group.is_gemm)), loop.span)
+            entered = dataclasses.replace(loop, extent=maximum(loop.extent, 1), body=body)
+            placed = loops.guarded(loop.extent > 0, (entered, *rest.run((), lambda group: group.is_gemm)), loop.span)
             left = rest.pending
         self.code += placed
         self.pending = _joined(left, self.pending)
