@@ -105,7 +105,7 @@ def attention(name: str, shape: tuple[int, int, int, int], causal: bool, bias: s
         reference,
         triton=[]
         if bias or window
-        else [{"tile": (128, n), "warps": 8, "stages": 3, "causal": causal} for n in (64, 128)],
+        else [{"tile": (128, n), "warps": 8, "stages": 3, "causal": causal} for n in (128, 64)],
         libraries={} if bias or window else {"cuDNN": functools.partial(_cudnn_attention, causal=causal)},
         flops=4 * batch * heads * pairs * dim,
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilebridge.backends.cuda import atomics, issues, pairs, renewal, shuffles
+from tilebridge.backends.cuda import atomics, chains, issues, pairs, renewal, shuffles
 from tilebridge.backends.cuda.dialect import CudaDialect
 from tilebridge.backends.cuda.instructions import Wgmma
 from tilebridge.backends.cuda.ptx import hidden_zero, inline
@@ -84,13 +84,18 @@ class CudaPrinter(Printer):
     def issue(self, stmt: ir.Issue) -> None:
         if isinstance(stmt.instruction, pairs.NarrowPair):
             pairs.narrow_pair(self, stmt)
+        elif isinstance(stmt.instruction, chains.Chain):
+            self.run(chains.chain(self, stmt))
         elif isinstance(stmt.instruction, renewal.Renew):
             renewal.renew(self, stmt)
         else:
             self.run(issues.issue(self, stmt))
 
     def fail(self, stmt: ir.Assert) -> None:
-        if any(isinstance(each, ir.Issue) and isinstance(each.instruction, Wgmma) for each in self._statements):
+        if any(
+            isinstance(each, ir.Issue) and isinstance(each.instruction, Wgmma | chains.Chain)
+            for each in self._statements
+        ):
             # A call, even one that never runs, makes ptxas serialise every wgmma. The simulator gives the message.
             self.run(inline(self.dialect, "trap;"))
             return
@@ -104,7 +109,7 @@ def emit(target: Target, lowered: ir.Lowered, options: Options) -> str:
     dialect = CudaDialect(target, options)
     functions = []
     for position, kernel in enumerate(lowered.kernels):
-        adapted = renewal.with_renewals(pairs.in_pairs(kernel, target))
+        adapted = chains.in_chains(renewal.with_renewals(pairs.in_pairs(kernel, target)))
         printer = CudaPrinter(dialect, adapted, target.lanes, lowered.guards.overlapping)
         printer.marks_lines = "-lineinfo" in options.compile_flags
         functions.append(printer.function(symbol(position, kernel)))

@@ -15,7 +15,7 @@ from tilebridge.core.ir.dtypes import float32, int32, uint32, unsigned
 _INWARDS = "shared::cluster.global.mbarrier::complete_tx::bytes"
 
 
-def _operand(printer: Printer, operand: Expr | Run | Descriptor, accumulates: bool) -> Operand:
+def operand_of(printer: Printer, operand: Expr | Run | Descriptor, accumulates: bool) -> Operand:
     """Registers are untyped words, except those of an accumulator."""
     if isinstance(operand, Descriptor):
         return verbatim(f"&{printer.name(operand)}")
@@ -37,7 +37,7 @@ def _matrix_types(a: DType, b: DType) -> tuple[str, str]:
     return "s32" if a.is_integer else "f32", inputs
 
 
-def _wgmma(op: isa.Wgmma, a_in_registers: bool) -> str:
+def wgmma_text(op: isa.Wgmma, a_in_registers: bool) -> str:
     accumulator, inputs = _matrix_types(op.a, op.b)
     setup = f".reg .pred p; .reg .b64 a, b; setp.ne.b32 p, $3, 0; mov.b64 b, {{$2, {op.b_high:#x}}};"
     if not a_in_registers:
@@ -64,7 +64,7 @@ def _matrix_text(op: Instruction, operands: list[Operand]) -> str | None:
         case isa.StoreMatrix():
             return f"stmatrix.sync.aligned.m8n8.x{op.count}{'.trans' * op.transposed}.shared.b16 [$0], $1;"
         case isa.Wgmma():
-            return _wgmma(op, isinstance(operands[1], Registers))
+            return wgmma_text(op, isinstance(operands[1], Registers))
         case isa.WgmmaFence():
             return "wgmma.fence.sync.aligned;"
         case isa.WgmmaCommit():
@@ -143,7 +143,7 @@ def _mbarrier_text(op: Instruction) -> str | None:
 def issue(printer: Printer, stmt: Issue) -> Term:
     op = stmt.instruction
     accumulates = isinstance(op, isa.Mma | isa.Wgmma | isa.PinRegisters)
-    operands = [_operand(printer, operand, accumulates and not place) for place, operand in enumerate(stmt.operands)]
+    operands = [operand_of(printer, operand, accumulates and not place) for place, operand in enumerate(stmt.operands)]
     text = _copy_text(op, next(iter(stmt.operands), None)) or _mbarrier_text(op) or _matrix_text(op, operands)
     if text is None:
         raise UnsupportedError(f"CUDA has no instruction {type(op).__name__}", stmt.span)
