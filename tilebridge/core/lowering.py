@@ -52,6 +52,7 @@ from tilebridge.core.passes.shuffles import legalise_shuffles, shuffle_through_m
 from tilebridge.core.passes.specialise import specialise
 from tilebridge.core.passes.stage_loads import stage_loads
 from tilebridge.core.passes.take_turns import take_turns
+from tilebridge.core.passes.widen_block import widen_block
 from tilebridge.core.target import Machine
 
 Observer = Callable[[str, Kernel, float], None]
@@ -60,7 +61,15 @@ _WINDOWS = (1 << 15, 1 << 13, 1 << 10)
 """The values of `Thrift.window` to try."""
 
 _BUILT_IN = {
-    Phase.TILE: (merge_roles, specialise, canonicalise, check_convergence, shuffle_through_memory, settle_masks),
+    Phase.TILE: (
+        merge_roles,
+        specialise,
+        widen_block,
+        canonicalise,
+        check_convergence,
+        shuffle_through_memory,
+        settle_masks,
+    ),
     Phase.SCHEDULE: (
         stage_loads,
         choose_gemms,

@@ -52,7 +52,7 @@ _SLACK_BYTES = 1 << 10
 
 
 def form_rings(kernel: Kernel, context: Context) -> Kernel:
-    streams = find_streams(kernel, context)
+    streams = find_streams(kernel, context, gathers=context.lane_engine is not None)
     if not any(stream.loop for stream in streams):
         return kernel
     plans = _bulk_plans(kernel, streams, context)
@@ -60,10 +60,10 @@ def form_rings(kernel: Kernel, context: Context) -> Kernel:
         streams = [stream for stream in streams if stream.copy in plans]
         context.extra_stages = _spare_stages(kernel, streams, context) if context.thrift.extra_stages else 0
         return _two_roles(kernel, streams, plans, context)
-    stray = {s.copy.dest.buffer for s in streams if not (s.loop and s.copy in s.loop.body and _depth(s, context) > 1)}
-    uses = collections.Counter((s.copy.dest.buffer, s.loop) for s in streams)
+    stray = {s.buffer for s in streams if not (s.loop and s.copy in s.loop.body and _depth(s, context) > 1)}
+    uses = collections.Counter((s.buffer, s.loop) for s in streams)
     stray |= {buffer for (buffer, _), count in uses.items() if count > 1}
-    return _one_role(kernel, [stream for stream in streams if stream.copy.dest.buffer not in stray], context)
+    return _one_role(kernel, [stream for stream in streams if stream.buffer not in stray], context)
 
 
 def _depth(stream: Stream, context: Context) -> int:
@@ -75,7 +75,7 @@ def _depth(stream: Stream, context: Context) -> int:
 
 def _spare_stages(kernel: Kernel, streams: list[Stream], context: Context) -> int:
     """How many more slots the rings can have in shared memory that no other block would use."""
-    slots = {s.copy.dest.buffer: _depth(s, context) for s in streams if s.loop}
+    slots = {s.buffer: _depth(s, context) for s in streams if s.loop}
     stage = sum(occupancy.footprint(buffer, context) for buffer in slots)
     shared = {buffer.storage for buffer in walk.buffers(kernel.body) if buffer.space is Space.SHARED}
     used = sum(occupancy.footprint(buffer, context) * slots.get(buffer, 1) for buffer in shared)
@@ -96,7 +96,7 @@ def _useful_stages(loop: For) -> int:
     return min(_FEWEST_STAGES + _LATENCY_CLOCKS // max(clocks, 1), _MOST_STAGES, loop.extent.high)
 
 
-def _bulk_plans(kernel: Kernel, streams: list[Stream], context: Context) -> dict[Copy, BulkPlan]:
+def _bulk_plans(kernel: Kernel, streams: list[Stream], context: Context) -> dict[Stmt, BulkPlan]:
     """The plans of the streams that a loading role would take, or none if there should be no such role."""
     engine, loop = context.bulk_engine, next(stream.loop for stream in streams if stream.loop)
     if engine is None or not engine.suits_roles:
@@ -110,17 +110,17 @@ def _bulk_plans(kernel: Kernel, streams: list[Stream], context: Context) -> dict
             loop.span, f"no producer role: it needs a multiple of {engine.group_threads} threads, up to {most}"
         )
         return {}
-    plans = {stream.copy: engine.plan(stream.copy, context) for stream in streams}
+    plans = {stream: stream.plan(engine, context) for stream in streams}
     refused = set()
-    for copy, plan in plans.items():
+    for stream, plan in plans.items():
         if isinstance(plan, str):
-            context.note(copy.span, plan)
-            refused.add(copy.dest.buffer)
+            context.note(stream.copy.span, plan)
+            refused.add(stream.buffer)
     pipelined = [stream for stream in streams if stream.loop]
-    left = [stream for stream in pipelined if stream.copy.dest.buffer in refused]
+    left = [stream for stream in pipelined if stream.buffer in refused]
     if len(left) == len(pipelined) or any(isinstance(user, Gemm) for stream in left for user in stream.users):
         return {}
-    return {copy: plan for copy, plan in plans.items() if not isinstance(plan, str) and copy.dest.buffer not in refused}
+    return {s.copy: plan for s, plan in plans.items() if not isinstance(plan, str) and s.buffer not in refused}
 
 
 class _Slots(walk.Substitution):
@@ -159,9 +159,9 @@ class _Rings:
         depths: dict[Buffer, int] = collections.defaultdict(int)
         for stream in streams:
             self.groups[key(stream)].append(stream)
-            depths[stream.copy.dest.buffer] = max(depths[stream.copy.dest.buffer], _depth(stream, context))
+            depths[stream.buffer] = max(depths[stream.buffer], _depth(stream, context))
         for group in self.groups.values():
-            buffers = [stream.copy.dest.buffer for stream in group]
+            buffers = [stream.buffer for stream in group]
             if buffers[0] not in self.ring_of:
                 ring = self._ring(buffers, depths[buffers[0]], bulk)
                 self.ring_of.update(dict.fromkeys(buffers, ring))
@@ -183,18 +183,18 @@ class _Rings:
 
     def turn(self, turn: Turn, group: list[Stream]) -> tuple[RingOp, _Slots]:
         """An operation on the group's ring, and what points the group's buffers at the slot that it gives."""
-        buffers = [stream.copy.dest.buffer for stream in group]
+        buffers = [stream.buffer for stream in group]
         ring = self.ring_of[buffers[0]]
         slot = Var.below("slot", ring.depth)
         op = RingOp(turn, ring, slot if turn in (Turn.ACQUIRE, Turn.WAIT) else None, span=group[0].copy.span)
         return op, _Slots({buffer: self.slotted[buffer] for buffer in buffers}, slot)
 
 
-def _two_roles(kernel: Kernel, streams: list[Stream], plans: dict[Copy, BulkPlan], context: Context) -> Kernel:
-    fillings = collections.Counter(stream.copy.dest.buffer for stream in streams)
+def _two_roles(kernel: Kernel, streams: list[Stream], plans: dict[Stmt, BulkPlan], context: Context) -> Kernel:
+    fillings = collections.Counter(stream.buffer for stream in streams)
 
     def key(stream: Stream) -> object:
-        return (stream.users[0], stream.users[-1]) if fillings[stream.copy.dest.buffer] == 1 else stream.copy
+        return (stream.users[0], stream.users[-1]) if fillings[stream.buffer] == 1 else stream.copy
 
     rings = _Rings(streams, key, True, context)
     loads: dict[Stmt, list[Stmt]] = {stream.copy: [] for stream in streams}
@@ -259,7 +259,7 @@ def _prefetching(loop: For, group: list[Stream], context: Context) -> Body:
 
     def load(iteration: Expr, is_vacant: bool) -> Body:
         def started(stmt: Stmt) -> list[Stmt] | None:
-            background = Background(fill.statement(stmt), ring, is_vacant=is_vacant, span=stmt.span)
+            background = Background(walk.transform([stmt], fill.statement), ring, is_vacant=is_vacant, span=stmt.span)
             return [background] if stmt in copies else None
 
         # Under its guard the iteration is one of the loop's own, so the loop's variable may stand for it.
@@ -272,7 +272,7 @@ def _prefetching(loop: For, group: list[Stream], context: Context) -> Body:
     work = walk.transform([stmt for stmt in loop.body if stmt not in copies], use.statement)
     # Threads that do the copying themselves first give the matrix units something to do.
     engine = context.bulk_engine
-    by_threads = engine is None or any(isinstance(engine.plan(copy, context), str) for copy in copies)
+    by_threads = engine is None or any(isinstance(stream.plan(engine, context), str) for stream in group)
     first = next((n + 1 for n, stmt in enumerate(work) if is_background_gemm(stmt) and by_threads), 0)
     # One barrier hands over the slot that has arrived, and frees the one that the last iteration used.
     ahead = load(loop.var + (ring.depth - 1), is_vacant=True)

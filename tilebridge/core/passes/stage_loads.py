@@ -8,11 +8,28 @@ from __future__ import annotations
 
 import dataclasses
 
-from tilebridge.core.ir import Body, Copy, Expr, For, Gemm, Kernel, Load, Parallel, Region, Space, Stmt, Var, walk
+from tilebridge.core.ir import (
+    Body,
+    Copy,
+    Expr,
+    For,
+    Gemm,
+    Kernel,
+    Load,
+    Op,
+    Parallel,
+    Region,
+    Space,
+    Stmt,
+    Var,
+    is_op,
+    walk,
+)
+from tilebridge.core.ir.buffers import UNBOUNDED
 from tilebridge.core.ir.linear import coefficient
 from tilebridge.core.passes.context import Context
 from tilebridge.core.passes.divergence import varies
-from tilebridge.core.passes.streams import find_streams
+from tilebridge.core.passes.streams import find_streams, gathered
 
 
 def stage_loads(kernel: Kernel, context: Context) -> Kernel:
@@ -23,8 +40,7 @@ def stage_loads(kernel: Kernel, context: Context) -> Kernel:
     for pipeline in walk.statements(kernel.body):
         body = pipeline.body if isinstance(pipeline, For) and pipeline.stages is not None else ()
         for loop in (stmt for stmt in body if isinstance(stmt, Parallel)):
-            values = [value for stmt in walk.statements([loop]) for value in walk.expressions(stmt)]
-            for load in walk.loads(values):
+            for load in _candidates(loop):
                 constant = load.buffer.space is Space.GLOBAL and context.storage(load.buffer) not in written
                 if constant and (copy := _box_copy(load, loop, context)) is not None:
                     copies[loop, load] = copy
@@ -36,6 +52,18 @@ def stage_loads(kernel: Kernel, context: Context) -> Kernel:
     copies = {key: copy for key, copy in copies.items() if copy in streams}
     context.has_staged_loads = bool(copies)
     return _staged(kernel, copies)
+
+
+def _candidates(loop: Parallel) -> list[Load]:
+    """A box is loaded whole, so a load that only the loop's own tests keep within its tensor is left out.
+
+    So are a gather's indices, since the gather could no longer run ahead.
+    """
+    loads = walk.loads(value for stmt in walk.statements([loop]) for value in walk.expressions(stmt))
+    values = [value for stmt in loop.body for value in walk.expressions(stmt)]
+    certain = set(walk.nodes(values, lambda node: not any(is_op(node, op) for op in (Op.SELECT, Op.AND, Op.OR))))
+    indices = walk.loads(index for load in loads for index in load.args) if gathered(loop) else []
+    return [load for load in loads if load not in indices and (load in certain or UNBOUNDED not in load.buffer.shape)]
 
 
 def _box_copy(load: Load, loop: Parallel, context: Context) -> Copy | None:
