@@ -168,9 +168,12 @@ def _misses_a_radix(terms: Terms, constant: int) -> bool:
 
 def _compare(op: Op, a: Expr, b: Expr) -> Expr | None:
     """Sorts the terms to the two sides. An ordering drops the terms too small to matter, such as a vector's lane."""
-    if max(-a.low, a.high, -b.low, b.high) >= 1 << 61:
-        return None
     gap = a - b - int(op is Op.LE)
+    if max(-a.low, a.high, -b.low, b.high) >= 1 << 61:
+        # Equality survives wrapping, so it is enough that the difference is known.
+        differ = op in (Op.EQ, Op.NE) and (gap.low > 0 or gap.high < 0)
+        small = op in (Op.EQ, Op.NE) and max(-gap.low, gap.high) < 1 << 61
+        return arith.const(op is Op.NE, boolean) if differ or (small and _misses_a_radix(*terms_of(gap))) else None
     terms, constant = terms_of(gap)
     if op in (Op.EQ, Op.NE):
         if not terms or gap.low > 0 or gap.high < 0 or _misses_a_radix(terms, constant):
