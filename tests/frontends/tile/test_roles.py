@@ -289,3 +289,56 @@ def test_roles_that_count_on_the_order_of_the_source_take_turns(launch, flaw):
     launch(kernel, x := np.arange(128, dtype=np.int32), y := np.zeros_like(x))
     assert (y == x).all()
     assert "the roles take turns" in tilebridge.compile(kernel, target="sim:cuda:sm_90a").explain()
+
+
+def test_roles_that_share_nothing_run_side_by_side(launch):
+    @T.prim_func
+    def kernel(X: T.Tensor((4, 256), "int32"), Sums: T.Tensor((4,), "int32"), Y: T.Tensor((4, 256), "int32")):
+        with T.Kernel(1, threads=96):
+            scale, factors = T.alloc_fragment((1,), "int32"), T.alloc_shared((4,), "int32")
+            scale[0] = X[0, 1] + 1
+            for i in T.Parallel(4):
+                factors[i] = scale[0] * i
+            if T.get_thread_binding() < 32:
+                corner, sums = T.alloc_fragment((4, 4), "int32"), T.alloc_fragment((4,), "int32")
+                for i, j in T.Parallel(4, 4):
+                    corner[i, j] = X[i, j] * factors[j]
+                T.reduce_sum(corner, sums)
+                T.copy(sums, Sums)
+            else:
+                row = T.alloc_shared((256,), "int32")
+                for i in T.Pipelined(4, num_stages=2):
+                    T.copy(X[i, :], row)
+                    for j in T.Parallel(256):
+                        Y[i, j] = row[255 - j] + factors[i]
+
+    x = RANDOM.integers(0, 9, (4, 256), np.int32)
+    launch(kernel, x, sums := np.zeros(4, np.int32), y := np.zeros_like(x))
+    factors = (x[0, 1] + 1) * np.arange(4)
+    assert (sums == x[:, :4] @ factors).all() and (y == x[:, ::-1] + factors[:, None]).all()
+    explanation = tilebridge.compile(kernel, target="sim:cuda:sm_90a").explain()
+    assert "roles run side by side: 32, 64 threads" in explanation and "pipelined" in explanation
+
+
+@pytest.mark.parametrize("order", ["write, read", "read, write", "write, write", "round the loop"])
+def test_roles_with_no_barrier_keep_the_order_of_the_source(launch, order):
+    @T.prim_func
+    def kernel(Out: T.Tensor((3, 64), "int32")):
+        with T.Kernel(1, threads=256):
+            cells = T.alloc_shared((64,), "int32")
+            T.fill(cells, 1)
+            for i in range(3):
+                for group in [0, 1]:
+                    if order == "round the loop" and group:
+                        T.sync_threads()
+                    with T.ws(group):
+                        if (order.split(", ") * 2)[group] == "write" or (order == "round the loop" and group):
+                            T.fill(cells, 10 * i + group + 2)
+                        else:
+                            T.copy(cells, Out[i, :])
+                if order == "write, write":
+                    T.copy(cells, Out[i, :])
+
+    launch(kernel, out := np.zeros((3, 64), np.int32))
+    expected = {"write, read": [2, 12, 22], "write, write": [3, 13, 23]}.get(order, [1, 3, 13])
+    assert (out == np.array(expected)[:, None]).all()

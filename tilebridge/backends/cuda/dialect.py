@@ -74,6 +74,9 @@ class CudaDialect(Dialect):
         if is_loose and op is Op.DIV and not self._fast_math:
             return self._pure("div.full.f32 $r, $0, $1;", args, float32)
         approximate = self.approximation(op, args) if is_loose else None
+        if approximate is None and dtype is float32 and op in (Op.EXP, Op.EXP2):
+            # A function of ours is computed ahead of a choice. These few instructions cost less than a branch.
+            return self.function(op.value, args, dtype, f"return {self.library(op.value, dtype)}(a);")
         return approximate or super().operation(op, args, dtype)
 
     def approximation(self, op: Op, args: Sequence[Term]) -> Term | None:
@@ -124,6 +127,9 @@ class CudaDialect(Dialect):
     def widen(self, value: Term, dtype: DType) -> Term:
         if dtype is float16:
             return self._pure("cvt.f32.f16 $r, $0;", (value,), float32)
+        if dtype is bfloat16:
+            # As a shift, the upper half of a word takes two instructions.
+            return self._pure("mov.b32 $r, {0, $0};", (value,), float32, "widen_bf16")
         if dtype is float8_e5m2:
             return self.widen(converted(binary(converted(value, uint32), "<<", 8), float16), float16)
         if dtype.bits == 8 and self._has_fp8:

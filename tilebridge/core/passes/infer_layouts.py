@@ -12,7 +12,7 @@ import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 
 from tilebridge.core import loops
 from tilebridge.core.addressing import vector_width
@@ -24,6 +24,7 @@ from tilebridge.core.ir import (
     Atomic,
     Body,
     Buffer,
+    Expr,
     Kernel,
     Parallel,
     Reduce,
@@ -60,6 +61,39 @@ def _shape(loop: Parallel) -> tuple[int, ...]:
     return tuple(extent.high for extent in loop.extents)
 
 
+def _walked_axes(uses: Mapping[Parallel, list[Access]]) -> set[Var]:
+    """The loop variables that run along an axis of a fragment which some loop takes one slice at a time.
+
+    Each thread needs its part of every slice, so such an axis belongs in registers.
+    """
+    axes: set[tuple[Buffer, int]] = set()
+    links: list[tuple[Expr, tuple[Buffer, int]]] = []
+    for loop, found in uses.items():
+        for access in found:
+            moving = [not index.free.isdisjoint(loop.vars) for index in access.region.origin]
+            for axis, index in enumerate(access.region.origin):
+                if index in loop.vars:
+                    links.append((index, (access.buffer, axis)))
+                elif any(moving) and not moving[axis] and access.buffer.extents[axis] > 1:
+                    axes.add((access.buffer, axis))
+    variables: set[Var] = set()
+    while new := {var for var, axis in links if axis in axes and isinstance(var, Var)} - variables:
+        variables |= new
+        axes.update(axis for var, axis in links if var in new)
+    return variables
+
+
+def _stores_apart(loop: Parallel) -> Sequence[Parallel]:
+    """A loop that ends in stores to memory, as two: every replica runs the first, and only owners the second."""
+    parts = [dataclasses.replace(loop, body=(stmt,)) for stmt in loop.body]
+    cut = next((place for place, part in enumerate(parts) if has_side_effects(part)), 0)
+    first, second = loop.body[:cut], loop.body[cut:]
+    bound = {var for stmt in first for var in walk.bound(stmt)}
+    if not first or exits(loop.body) or not bound.isdisjoint(walk.used(second)):
+        return (loop,)
+    return dataclasses.replace(loop, body=first), dataclasses.replace(loop, body=second)
+
+
 class _Inference:
     def __init__(self, kernel: Kernel, context: Context) -> None:
         self.context = context
@@ -83,7 +117,8 @@ class _Inference:
             self.layouts.setdefault(fragment, replicated(fragment.extents))
         self._propagate(list(self.layouts))
         unplaced = [loop for loop in self.uses if loop not in self.placed]
-        seeds = {loop: self._seed(loop) for loop in unplaced}
+        walked = _walked_axes(self.uses)
+        seeds = {loop: self._seed(loop, walked) for loop in unplaced}
         for loop in sorted(unplaced, key=lambda loop: seeds[loop][0], reverse=True):
             if loop not in self.placed:
                 self._propagate(self._place(loop, seeds[loop][1]))
@@ -136,12 +171,14 @@ class _Inference:
                     found.append(fragment)
         return found
 
-    def _seed(self, loop: Parallel) -> tuple[tuple[int, ...], Layout]:
+    def _seed(self, loop: Parallel, walked: Set[Var] = frozenset()) -> tuple[tuple[int, ...], Layout]:
         """The loop's claim to go first, and the layout that suits its best access to memory."""
         context, shape = self.context, _shape(loop)
+        spread = tuple(1 if var in walked else extent for var, extent in zip(loop.vars, shape, strict=True))
+        spread = spread if math.prod(spread) >= context.threads else shape
         best = (0, 1, len(shape) - 1, 4)
         widest = max((access.buffer.dtype.bytes for access in accesses(loop.body)), default=1)
-        limit = min(2 * math.prod(shape) // context.threads, 2 * context.target.vector_bytes // widest)
+        limit = min(2 * math.prod(spread) // context.threads, 2 * context.target.vector_bytes // widest)
         for stmt in walk.statements(loop.body):
             for access in own_accesses(stmt):
                 buffer = access.buffer
@@ -151,7 +188,7 @@ class _Inference:
                 plain = SharedLayout().offset(buffer, access.region.origin)
                 atomic = stmt if isinstance(stmt, Atomic) and access.mode is Mode.ATOMIC else None
                 for axis, var in enumerate(loop.vars):
-                    if terms_of(plain)[0].get(var) == 1:
+                    if terms_of(plain)[0].get(var) == 1 and spread[axis] == shape[axis]:
                         width = vector_width(buffer, offset, var, context, atomic)
                         # A global atomic pays for every sector that it touches, where loads share theirs in the cache.
                         rank = 1 if buffer.space is Space.SHARED else 2 if atomic is None else 3
@@ -159,7 +196,10 @@ class _Inference:
         rank, width, axis, item_bytes = best
         while width > max(limit, 1):
             width //= 2
-        layout = coalesced(shape, axis, width, item_bytes, context.threads, context.target.lanes)
+        layout = coalesced(spread, axis, width, item_bytes, context.threads, context.target.lanes)
+        for axis in (axis for axis in reversed(range(len(shape))) if spread[axis] != shape[axis]):
+            layout = layout.repeat(axis, shape[axis])
+        layout = layout.cropped(shape)
         return (math.prod(shape), rank, width), layout
 
     def _strays(self, loop: Parallel, placement: Placement, uses: list[Access]) -> set[Buffer]:
@@ -217,9 +257,11 @@ class _Inference:
 
     def _rewrite(self, stmt: Stmt) -> Body:
         if isinstance(stmt, Parallel):
-            placement = self.placed[stmt]
-            spread = extended(stmt, Spread, layout=placement.layout)
-            return self._staged((spread,), self._strays(stmt, placement, self.uses[stmt]))
+            placement, code = self.placed[stmt], list[Stmt]()
+            for loop in _stores_apart(stmt) if placement.layout.owners < self.context.threads else (stmt,):
+                strays = self._strays(loop, placement, _of_fragments(accesses(loop.body)))
+                code += self._staged((extended(loop, Spread, layout=placement.layout),), strays)
+            return tuple(code)
         strays = set(self._thread_strays([stmt]))
         copies = self._copies(stmt, strays)
         before = [self._transfer(fragment, copy, stmt) for fragment, copy in copies.items()]

@@ -25,18 +25,20 @@ from tilebridge.core.passes.roles.split import Obstacle, split
 from tilebridge.core.passes.roles.turns import holds
 from tilebridge.core.passes.specialise import specialise
 
-_FOR_WHOLE_BLOCKS = frozenset(
-    ("merge_roles", "specialise", "widen_block", "stage_loads", "form_rings", "order_blocks", "lower_rings")
-) | {"fold_atomics", "reserve_ranges", "gather_atomics"}
+_FOR_WHOLE_BLOCKS = frozenset(("merge_roles", "specialise", "widen_block", "order_blocks")) | {
+    "fold_atomics",
+    "reserve_ranges",
+    "gather_atomics",
+}
 """The passes that no role goes through."""
 
 _Step = Callable[[Kernel, Context], Kernel]
 
 
 def passes_for(order: Sequence[Pass], kernel: Kernel, context: Context) -> Sequence[Pass]:
-    """The passes that keep the kernel's roles apart, if it has any that wait and can be; else those given."""
+    """The passes that keep the kernel's roles apart, if it has any and they can be; else those given."""
     branches = [stmt for stmt in walk.statements(kernel.body) if splits_by_id(stmt, kernel.thread)]
-    if not (holds(branches, Wait) or (holds(branches, ir.Barrier) and holds(branches, *ir.TILE_STATEMENTS))):
+    if not holds(branches, Wait, *ir.TILE_STATEMENTS):
         return order
     try:
         # A trial, with a context of its own, since the decision comes before the first pass.
@@ -95,10 +97,11 @@ class _Block:
         names = sorted(set(range(1, context.target.named_barriers)) - taken)
         if len(names) < len(roles):
             raise Obstacle("too few named barriers are left for them", None)
+        options = dataclasses.replace(context.options, warp_specialize=False)
         for role, name in zip(roles, names, strict=False):
             first, count = role.threads.start, len(role.threads)
             thread, wave = ir.Var.below("thread", count), ir.Var.below("wave", count // context.target.lanes)
-            own = dataclasses.replace(context, thread=thread, threads=count, wave=wave, varying=set())
+            own = dataclasses.replace(context, thread=thread, threads=count, wave=wave, varying=set(), options=options)
             body = walk.Substitution({kernel.thread: thread + first}).body(role.body)
             others = tuple(stmt for other in roles if other is not role for stmt in other.body)
             handovers = Handovers(others, kernel.threads, own)
@@ -127,8 +130,8 @@ class _Block:
 
     def _allocate(self, allocate: _Step, kernel: Kernel, context: Context) -> Kernel:
         """No role knows where another is, so all buffers are alive throughout, as in an endless loop."""
-        context.has_staged_stores = any(role.context.has_staged_stores for role in self.roles)
-        context.least_registers = max(role.context.least_registers for role in self.roles)
+        for fact in ("has_staged_stores", "has_staged_loads", "deepest_ring", "largest_exchange", "least_registers"):
+            setattr(context, fact, max(getattr(role.context, fact) for role in self.roles))
         for role in self.roles:
             role.registers = registers.needed(role.kernel, role.context)
         signals = Handover(tuple(phases.memory for phases in self.phases))
@@ -149,15 +152,17 @@ class _Block:
 
     def _join(self, kernel: Kernel, context: Context) -> Kernel:
         needs, threads = [role.registers for role in self.roles], [role.context.threads for role in self.roles]
-        context.resident_blocks, launched, shares = registers.share(needs, threads, context)
+        launched, shares, sharing = 0, [0] * len(threads), ""
+        if all(count % self.engine.group_threads == 0 for count in threads):
+            context.resident_blocks, launched, shares = registers.share(needs, threads, context)
+            sharing = f", with {', '.join(map(str, shares))} registers"
         groups = []
         for role, group, share in zip(self.roles, kernel.body, shares, strict=True):
             assert isinstance(group, ir.ThreadGroup)
             change = self.engine.share_registers(share, share > launched) if share != launched else None
             groups.append(dataclasses.replace(group, body=(*(change or ()), *group.body, ir.Return())))
             context.varying |= role.context.varying
-        described = (f"{count} threads with {share} registers" for count, share in zip(threads, shares, strict=True))
-        context.note(kernel.span, f"roles run side by side: {', '.join(described)}")
+        context.note(kernel.span, f"roles run side by side: {', '.join(map(str, threads))} threads{sharing}")
         setup = [*self._prepare]
         for phases in self.phases:
             for at, count in enumerate(phases.counts):

@@ -86,16 +86,17 @@ class Handovers:
         # An arrival covers only its own thread's copies.
         all_arrive = not any(isinstance(stmt, Arrive) for stmt in Divergence(kernel, context).divergent)
 
+        filled = dict.fromkeys(common)
+
         def change(stmt: ir.Stmt) -> ir.Body | None:
+            if isinstance(stmt, ir.Copy) and stmt.dest.buffer.space is Space.SHARED:
+                filled[stmt.dest.buffer] = None
             if isinstance(stmt, ThreadCopy):
                 changes = context.storage(stmt.source.buffer) in own.writes | others.writes
                 return at_once(stmt) if changes or stmt.dest.buffer in used or not all_arrive else None
             if isinstance(stmt, ir.Barrier) and stmt.name == WHOLE_BLOCK:
                 # Until `lower` it counts as the role's own, which it includes, so that no other is placed beside it.
-                everything = Handover(
-                    tuple(b for b in memory if b in common or b.space is Space.SHARED), span=stmt.span
-                )
-                return everything, dataclasses.replace(stmt, count=context.threads)
+                return Handover(tuple(filled), span=stmt.span), dataclasses.replace(stmt, count=context.threads)
             publishes = isinstance(stmt, Arrive) or _is_meeting(stmt)
             return (Handover(common, span=stmt.span), stmt) if publishes else None
 

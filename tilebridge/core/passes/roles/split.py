@@ -1,6 +1,6 @@
 """Cuts a kernel into one body for each role, as that role's threads see it.
 
-A role is a run of thread groups that take the same side of every branch around tile statements and barriers. Code that
+A role is a run of waves that take the same side of every branch around tile statements and barriers. Code that
 all threads reach goes to every role, but for tile statements: each goes to the role that uses its fragments, or else to
 the first, between barriers of the whole block if it shares memory with the others.
 """
@@ -9,19 +9,20 @@ from __future__ import annotations
 
 import collections
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from tilebridge.core import ir
-from tilebridge.core.effects import Access, Mode, accesses, own_accesses
+from tilebridge.core.effects import Access, Mode, accesses, declared, own_accesses
 from tilebridge.core.errors import Span
 from tilebridge.core.ir import Space, walk
 from tilebridge.core.ir.evaluate import evaluate
 from tilebridge.core.ir.signals import Arrive, Declare, SignalledCopy, Wait
 from tilebridge.core.passes.context import Context
-from tilebridge.core.passes.divergence import exits
+from tilebridge.core.passes.divergence import Divergence, exits
 from tilebridge.core.passes.roles.merge import is_joint, splits_by_id
 from tilebridge.core.passes.roles.turns import holds
 
@@ -47,16 +48,21 @@ class Role:
 
 
 def split(kernel: ir.Kernel, group: int, context: Context) -> list[Role]:
-    """`group` threads are the least that a role can have. Raises `Obstacle`."""
-    if kernel.threads % group:
-        raise Obstacle(f"the block is not made of groups of {group} threads", kernel.span)
+    """A role is made of waves, and one with a GEMM starts at a multiple of `group` threads. Raises `Obstacle`."""
+    if kernel.threads % context.target.lanes:
+        raise Obstacle("the block is not made of whole waves", kernel.span)
     if leaving := exits(kernel.body):
         raise Obstacle("threads may return early", leaving[0].span)
     if views := [buffer for buffer in walk.buffers(kernel.body) if buffer.base and buffer.space is not Space.GLOBAL]:
         raise Obstacle(f"{views[0].name} is a view", views[0].span)
     splitter = _Splitter(kernel, group, context)
     roles = [Role(each, tuple(splitter.project(kernel.body, n))) for n, each in enumerate(splitter.threads)]
+    waits = [stmt for stmt in walk.statements(kernel.body) if isinstance(stmt, ir.Barrier) and stmt.name is not None]
+    if len(roles) < 2 or not (waits or holds(kernel.body, Wait) or splitter.gains_without_waits()):
+        raise Obstacle("they have too little work of their own", None)
     _require_waits(roles, context)
+    for role in roles:
+        _require_arrivals(role.body)
     return roles
 
 
@@ -64,20 +70,27 @@ def _found(stmt: ir.Stmt) -> Iterable[Access]:
     return accesses([stmt]) if isinstance(stmt, ir.Parallel) else own_accesses(stmt)
 
 
+def _points(stmt: ir.Stmt) -> int:
+    if isinstance(stmt, ir.Parallel):
+        return math.prod(extent.high for extent in stmt.extents)
+    return max(math.prod(access.region.extents) for access in declared(stmt))
+
+
 class _Splitter:
     def __init__(self, kernel: ir.Kernel, group: int, context: Context) -> None:
-        self.context, self.block = context, kernel.threads
+        self.context, self.block, self.group = context, kernel.threads, group
+        self.divergence = Divergence(kernel, context)
         self.written = context.effects(*kernel.body).writes
-        ids, sides = np.arange(kernel.threads).reshape(-1, group), {}
+        ids, sides = np.arange(kernel.threads).reshape(-1, lanes := context.target.lanes), {}
         for stmt in walk.statements(kernel.body):
             if isinstance(stmt, ir.If) and splits_by_id(stmt, kernel.thread) and is_joint(stmt):
                 taken = evaluate(stmt.condition, {kernel.thread: ids})
                 if (taken == taken[:, :1]).all():
                     sides[stmt] = taken[:, 0].tolist()
                 elif holds([stmt], Wait, ir.Barrier, *ir.TILE_STATEMENTS):
-                    raise Obstacle(f"a role is not made of groups of {group} threads", stmt.span)
+                    raise Obstacle("a role is not made of whole waves", stmt.span)
         runs = [[*run] for _, run in itertools.groupby(range(len(ids)), lambda n: [side[n] for side in sides.values()])]
-        self.threads = [range(run[0] * group, (run[-1] + 1) * group) for run in runs]
+        self.threads = [range(run[0] * lanes, (run[-1] + 1) * lanes) for run in runs]
         self.sides: dict[ir.Stmt, list[bool]] = {stmt: [side[run[0]] for run in runs] for stmt, side in sides.items()}
         self.reached: dict[ir.Stmt, list[int]] = collections.defaultdict(list)
         for role in range(len(runs)):
@@ -102,44 +115,66 @@ class _Splitter:
     def _assign(self, stmt: ir.Stmt, roles: list[int]) -> None:
         """Chooses who runs a statement, and gives that role its fragments."""
         fragments = [access.buffer for access in _found(stmt) if access.buffer.space is Space.FRAGMENT]
-        is_tile = isinstance(stmt, ir.TILE_STATEMENTS)
-        if isinstance(stmt, ir.Barrier) and stmt.name is None and 1 < len(roles) < len(self.threads):
-            raise Obstacle("only some roles reach a barrier of the whole block", stmt.span)
         if isinstance(stmt, ir.Barrier) and stmt.name == WHOLE_BLOCK:
             raise Obstacle(f"barrier {WHOLE_BLOCK} is the whole block's", stmt.span)
         if len(roles) > 1:
-            if isinstance(stmt, ir.Gemm) or (self._shares_memory(stmt) and len(roles) < len(self.threads)):
-                raise Obstacle("several roles share this operation", stmt.span)
-            if not is_tile and (fragments or self._shares_memory(stmt)):
-                raise Obstacle("the threads of several roles use a fragment here, or memory that changes", stmt.span)
-            is_own = self.context.thread in walk.used([stmt]) or any(
-                a.buffer.space is Space.LOCAL for a in _found(stmt)
-            )
-            if is_tile and is_own:
-                raise Obstacle("a tile operation of several roles uses their threads' own values", stmt.span)
+            self._require_shareable(stmt, len(roles) == len(self.threads), bool(fragments))
         runner = next((self.holders[each] for each in fragments if each in self.holders), roles[0])
         for fragment in fragments:
             if self.holders.setdefault(fragment, runner) != runner or runner not in roles:
                 raise Obstacle(f"several roles use {fragment.name}", stmt.span)
-        if is_tile:
-            roles.insert(0, roles.pop(roles.index(runner)))
+        if isinstance(stmt, ir.Gemm) and self.threads[runner].start % self.group:
+            raise Obstacle(f"a role with a GEMM does not start at a multiple of {self.group} threads", stmt.span)
+        roles.insert(0, roles.pop(roles.index(runner)))
+
+    def _require_shareable(self, stmt: ir.Stmt, by_all: bool, has_fragments: bool) -> None:
+        meets = self._shares_memory(stmt) or (isinstance(stmt, ir.Barrier) and stmt.name is None)
+        if isinstance(stmt, ir.Gemm) or (meets and not by_all):
+            raise Obstacle("several roles share this operation", stmt.span)
+        if self._runs_once(stmt):
+            inner = {var for each in walk.statements([stmt]) for var in walk.bound(each)}
+            differs = not self.divergence.varying.isdisjoint(walk.used([stmt]) - inner)
+            is_local = any(access.buffer.space is Space.LOCAL for access in _found(stmt))
+            if differs or is_local or (by_all and stmt in self.divergence.divergent):
+                raise Obstacle("an operation of several roles uses their threads' own values", stmt.span)
+        elif has_fragments or self._shares_memory(stmt):
+            raise Obstacle("the threads of several roles use a fragment here, or memory that changes", stmt.span)
+
+    @staticmethod
+    def _runs_once(stmt: ir.Stmt) -> bool:
+        """Whether one role can do it for all."""
+        is_store = isinstance(stmt, ir.Store) and stmt.buffer.space is not Space.LOCAL
+        return is_store or isinstance(stmt, ir.TILE_STATEMENTS)
+
+    def gains_without_waits(self) -> bool:
+        """Whether several roles have tile statements of their own, and the common ones are too small to share."""
+        tiles = {stmt: roles for stmt, roles in self.reached.items() if isinstance(stmt, ir.TILE_STATEMENTS)}
+        common = (stmt for stmt, roles in tiles.items() if len(roles) > 1)
+        busy = {roles[0] for roles in tiles.values() if len(roles) == 1}
+        return len(busy) > 1 and all(_points(stmt) <= self.block for stmt in common)
 
     def _shares_memory(self, stmt: ir.Stmt) -> bool:
         return any(a.buffer.space in MEMORY and self.context.storage(a.buffer) in self.written for a in _found(stmt))
 
+    def _meets(self, stmt: ir.Stmt) -> bool:
+        """Whether one role does it for all, between meetings."""
+        return self._runs_once(stmt) and len(self.reached[stmt]) > 1 and self._shares_memory(stmt)
+
     def project(self, body: ir.Body, role: int) -> list[ir.Stmt]:
         code: list[ir.Stmt] = []
-        for stmt in (each for each in body if not isinstance(each, Declare)):
+        for place, stmt in enumerate(body):
+            if isinstance(stmt, Declare):
+                continue
             roles = self.reached.get(stmt, [])
             meeting = ir.Barrier(WHOLE_BLOCK, self.block, span=stmt.span)
             if stmt in self.sides:
                 code += self.project(self._taken(stmt, role), role)
             elif isinstance(stmt, ir.Barrier) and stmt.name is None:
                 code.append(meeting if len(roles) > 1 else self._own_barrier(stmt, role))
-            elif not isinstance(stmt, ir.TILE_STATEMENTS):
+            elif not self._runs_once(stmt):
                 code.append(walk.with_bodies(stmt, lambda inner: self.project(inner, role)))
-            elif len(roles) > 1 and self._shares_memory(stmt):
-                follows = bool(code) and isinstance(last := code[-1], ir.Barrier) and last.name == WHOLE_BLOCK
+            elif self._meets(stmt):
+                follows = place > 0 and self._meets(body[place - 1])
                 code += [
                     *[meeting][follows:],
                     *[stmt][: roles[0] == role],
@@ -156,22 +191,50 @@ class _Splitter:
         return barrier
 
 
+def _stretches(body: ir.Body) -> list[list[ir.Stmt]]:
+    """The statements between meetings of the whole block. A loop that has one counts twice, so its end meets its start."""
+    found: list[list[ir.Stmt]] = [[]]
+    for stmt in body:
+        if _is_meeting(stmt):
+            found.append([])
+            continue
+        found[-1].append(stmt)
+        repeats = isinstance(stmt, ir.For | ir.While) and any(map(_is_meeting, walk.statements([stmt])))
+        for first, *rest in [_stretches(inner) for inner in walk.bodies(stmt)] * (1 + repeats):
+            found[-1] += first
+            found += map(list, rest)
+    return found
+
+
+def _is_meeting(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.Barrier) and stmt.name == WHOLE_BLOCK
+
+
 def _require_waits(roles: list[Role], context: Context) -> None:
-    """A role that reads what another writes, and has waited for nothing, counts on the order of the source."""
-    if len(roles) < 2:
-        raise Obstacle("there is only one", None)
-    for role in roles:
-        others = context.effects(*(stmt for other in roles if other is not role for stmt in other.body)).writes
-        for stmt in itertools.takewhile(
-            lambda each: not isinstance(each, Wait | ir.Barrier), walk.statements(role.body)
-        ):
-            for buffer in (a.buffer for a in own_accesses(stmt) if a.mode is Mode.READ and a.buffer.space in MEMORY):
-                if context.storage(buffer) in others:
-                    raise Obstacle(f"a role reads {buffer.name}, which another writes, before any wait", stmt.span)
-        for body in (role.body, *(body for stmt in walk.statements(role.body) for body in walk.bodies(stmt))):
-            for place, stmt in enumerate(body):
-                if isinstance(stmt, SignalledCopy) and arrival_of(stmt, body[place + 1 :]) is None:
-                    raise Obstacle("the threads that start this copy do not go on to arrive at its barrier", stmt.span)
+    """Roles that use the same memory, and have waited for nothing, count on the order of the source."""
+
+    def uses(statements: Iterable[ir.Stmt]) -> set[tuple[ir.Buffer, bool]]:
+        found = (access for stmt in statements for access in own_accesses(stmt) if access.buffer.space in MEMORY)
+        return {(context.storage(access.buffer), access.mode is not Mode.READ) for access in found}
+
+    def goes_on(stmt: ir.Stmt) -> bool:
+        return not (isinstance(stmt, Wait) or (isinstance(stmt, ir.Barrier) and stmt.name is not None))
+
+    for stretches in zip(*(_stretches(role.body) for role in roles), strict=True):
+        for own, other in itertools.permutations(stretches, 2):
+            rivals = uses(other), uses(itertools.takewhile(goes_on, other))
+            for stmt in itertools.takewhile(goes_on, own):
+                for buffer, writes in uses([stmt]):
+                    if (buffer, True) in rivals[writes]:
+                        raise Obstacle(f"a role uses {buffer.name}, which another writes, before any wait", stmt.span)
+
+
+def _require_arrivals(body: ir.Body) -> None:
+    for place, stmt in enumerate(body):
+        if isinstance(stmt, SignalledCopy) and arrival_of(stmt, body[place + 1 :]) is None:
+            raise Obstacle("the threads that start this copy do not go on to arrive at its barrier", stmt.span)
+        for inner in walk.bodies(stmt):
+            _require_arrivals(inner)
 
 
 def arrival_of(copy: SignalledCopy, later: ir.Body) -> Arrive | None:
