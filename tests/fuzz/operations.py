@@ -160,5 +160,6 @@ OF_SCALARS = {
     "clamp": lambda value, low, high: OF_SCALARS["min"](OF_SCALARS["max"](value, low), high),
     "ceildiv": lambda a, b: -(-a // b),
     "truncmod": lambda a, b: np.fmod(*promote(a, b)),
+    "sync_grid": lambda: None,
     "sync_threads": lambda: None,
 }

@@ -67,7 +67,9 @@ def statements(writer, count):
     simple = (elementwise, elementwise, elementwise, copy, copy, reduction, reduction, scan, gemm, atomic, view)
     for _ in range(count):
         nested = (branch, loop, pipeline) if writer.depth < _DEEPEST - 1 else ()
-        writer.pick(*simple, per_thread, per_thread, *nested)(writer)
+        writer.pick(*simple, per_thread, per_thread, several_stores, *nested)(writer)
+        if not writer.depth and writer.chance(3):
+            writer.line("T.sync_grid()")
 
 
 @contextlib.contextmanager
@@ -245,6 +247,28 @@ def _assign(writer, dest, axes, tiles, is_set, shifted):
     if writer.chance(12):
         other = writer.tensor(dest.shape, "float32", writable=True)
         writer.line(f"{other.at([name for name, _ in axes])} = {expressions.value(writer, axes, tiles, [own], 1)}")
+
+
+def several_stores(writer):
+    """One parallel loop changes several tiles, some at other places than its own, and reads any of them anywhere."""
+    writer.kinds.add("several stores")
+    first = existing(writer, _on_chip)
+    dests = {tile.storage: tile for tile in [existing(writer, _on_chip) for _ in range(writer.pick(1, 2))] + [first]}
+    tiles = [tile for tile in writer.tiles if _on_chip(tile) and dests.get(tile.storage, tile) is tile]
+    axes, block = _parallel(writer, first.shape)
+    number = " + ".join(f"{name} * {math.prod(first.shape[axis + 1 :])}" for axis, (name, _) in enumerate(axes))
+    with block:
+        for dest in list(dests.values())[:: writer.pick(1, -1)]:
+            if dest.shape == first.shape and writer.chance(80):
+                place, masked = dest.at([name for name, _ in axes]), False
+            else:
+                step = writer.pick(*(n for n in (1, 1, -1, 3, 7) if math.gcd(n, dest.size) == 1))
+                place = threads.element(dest, f"((({number}) * {step} + {writer.below(5)}) % {dest.size})")
+                masked = dest.size < first.size
+            with writer.block(f"if {number} < {dest.size}") if masked else contextlib.nullcontext():
+                writer.line(f"{place} = {expressions.value(writer, axes, tiles, [place], depth=1)}")
+    for dest in dests.values():
+        _changed(writer, dest)
 
 
 def reduction(writer):

@@ -49,6 +49,14 @@ CASES = {
             Y[i, j] = F[i, j] + R[i]
         T.copy(G, Y[16, 0])
     """,
+    "a mask keeps the updates of a loop apart": """
+        S = T.alloc_shared((96,), "float32")
+        T.copy(X[0, 0], S)
+        for i in T.Parallel(256):
+            if i < 96:
+                S[(i * 7 + 1) % 96] += S[i % 5]
+        T.copy(S, Y[0, 0])
+    """,
     "229 values on 128 threads": """
         F = T.alloc_fragment((229,), "float32")
         T.copy(X[1, 0], F)

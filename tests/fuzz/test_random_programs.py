@@ -1,7 +1,10 @@
 """A quick batch of random programs on every target. `python -m tests.fuzz` runs long ones."""
 
 import collections
+import math
+import multiprocessing
 import random
+import types
 
 import hypothesis
 import pytest
@@ -20,6 +23,7 @@ TARGETS = [*SIMULATED, "cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 KINDS = {
     *("awkward extents", "mixed dtypes", "dynamic sizes", "slice", "broadcast", "gather", "view", "copy"),
     *("elementwise", "reduction", "scan", "gemm", "atomic", "pipeline", "branch", "loop", "per-thread code"),
+    "several stores",
 }
 
 
@@ -83,6 +87,19 @@ def test_a_wrong_or_stray_store_is_noticed(place, message):
 
     with pytest.raises(harness.WrongValue, match=message):
         harness.check(DOUBLE, SIMULATED[0], damaged)
+
+
+@pytest.mark.parametrize("silent", [None, 0, 2])
+def test_a_program_that_never_reports_has_failed(silent):
+    pending = [(campaign.Outcome(number, "cpu", frozenset()), "") for number in range(3) if number != silent]
+
+    def next_result(timeout):
+        if not pending:
+            raise multiprocessing.TimeoutError
+        return pending.pop(0)
+
+    outcomes = campaign.collect(types.SimpleNamespace(next=next_result), range(3), ["cpu"], math.inf, patience=0)
+    assert [outcome.number for outcome in outcomes if outcome.fault] == ([] if silent is None else [silent])
 
 
 def test_reduction_keeps_what_the_fault_needs_and_stays_defined():

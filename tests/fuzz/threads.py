@@ -17,7 +17,7 @@ def write(writer, dest):
     writer.line(f"{writer.tensor((writer.threads,), dtype, writable=True).at([thread])} = {own}")
 
 
-def _element(tile, number):
+def element(tile, number):
     weights = [math.prod(tile.shape[axis + 1 :]) for axis in range(len(tile.shape))]
     return tile.at([f"{number} // {weight} % {extent}" for weight, extent in zip(weights, tile.shape, strict=True)])
 
@@ -31,9 +31,9 @@ def _strided(writer, dest, axes, own):
     ((thread, count),), place = axes, writer.name("e")
     size = min(dest.size, 3 * count + 5)
     with writer.block(f"for {place} in T.serial({thread}, {size}, {count})"):
-        element = _element(dest, place)
-        value = expressions.value(writer, [(place, size)], _others(writer, dest), [own, element], depth=1)
-        writer.line(f"{element} = {value}")
+        own_element = element(dest, place)
+        value = expressions.value(writer, [(place, size)], _others(writer, dest), [own, own_element], depth=1)
+        writer.line(f"{own_element} = {value}")
 
 
 def _guarded(writer, dest, axes, own):
@@ -43,9 +43,9 @@ def _guarded(writer, dest, axes, own):
     grouped = writer.chance(20)
     with writer.block(f"with T.thread_group(0, {size})" if grouped else f"if {thread} < {size}"):
         value = expressions.value(writer, [(thread, size)], _others(writer, dest), [own], depth=1)
-        writer.line(f"{_element(dest, thread)} = {value}")
+        writer.line(f"{element(dest, thread)} = {value}")
         if writer.chance(60):
-            writer.line(f"{own} += {_element(dest, f'({size - 1} - {thread})')}")
+            writer.line(f"{own} += {element(dest, f'({size - 1} - {thread})')}")
     if writer.chance(20):
         writer.line("T.sync_threads()")
     if writer.chance(50):

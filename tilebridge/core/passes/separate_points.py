@@ -11,7 +11,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 
 import numpy as np
 
@@ -104,14 +104,14 @@ def _set_by_each_point(buffer: Buffer, loop: Parallel) -> Buffer:
     return buffer
 
 
-def _pinned(body: Body, pins: tuple[Expr, ...] = ()) -> Iterator[tuple[Stmt, tuple[Expr, ...]]]:
-    """Each statement, with the equations that hold wherever it runs."""
+def _pinned(body: Body, axes: Set[Var], pins: tuple[Expr, ...] = ()) -> Iterator[tuple[Stmt, tuple[Expr, ...]]]:
+    """Each statement, with the equations, and the conditions on the axes alone, that hold wherever it runs."""
     for stmt in body:
         yield stmt, pins
-        tests = conjuncts(stmt.condition) if isinstance(stmt, If) else []
-        equations = [test for test in tests if is_op(test, Op.EQ) and not test.reads_memory]
         for place, inner in enumerate(walk.bodies(stmt)):
-            yield from _pinned(inner, pins if place else (*pins, *equations))
+            tests = conjuncts(~stmt.condition if place else stmt.condition) if isinstance(stmt, If) else []
+            known = [test for test in tests if not test.reads_memory and (is_op(test, Op.EQ) or test.free <= axes)]
+            yield from _pinned(inner, axes, (*pins, *known))
 
 
 def _loaded(loop: Parallel) -> set[Var]:
@@ -122,7 +122,7 @@ def _serialised(loop: Parallel, context: Context) -> Parallel:
     read: set[Expr] = set()
     serial: set[Var] = set()
     loaded = _loaded(loop)
-    for stmt, pins in _pinned(loop.body):
+    for stmt, pins in _pinned(loop.body, set(loop.vars)):
         read.update(walk.loads(walk.expressions(stmt)))
         if isinstance(stmt, Store) and stmt.buffer.space is not Space.LOCAL and stmt.buffer[stmt.indices] in read:
             serial |= _undetermined(stmt, pins, loop, loaded)
