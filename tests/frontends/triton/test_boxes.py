@@ -191,3 +191,46 @@ def test_wrapped_rows_that_show_are_loaded(launch, normal, how):
     left, kept = a[np.arange(64) % 40], 48 if how == "stored" else 40
     total = product(left.T if how == "summed" else left, b)
     check(c[:kept], {"reduced": total + total.sum(0), "turned": total.T}.get(how, total)[:kept])
+
+
+@triton.jit
+def gathered_rows(a, b, c, picks, counts, k, inner: tl.constexpr):
+    """With `inner`, the picks are along the axis that is summed."""
+    i, step, count = tl.arange(0, 64), tl.arange(0, 32), tl.load(counts)
+    total = tl.zeros((64, 64), tl.float32)
+    rows = tl.load(picks + i, i < count, 0)
+    for start in range(0, count if inner else k, 32):
+        at = start + step
+        if inner:
+            picked = tl.load(picks + at, at < count, 0)
+            left = tl.load(a + picked[:, None] * k + i, at[:, None] < count, 0.0).T
+        else:
+            left = tl.load(a + rows[:, None] * k + at, (i[:, None] < count) & (at < k), 0.0)
+        total = tl.dot(left, tl.load(b + at[:, None] * 64 + i), total)
+    tl.store(c + i[:, None] * 64 + i, total)
+
+
+@pytest.mark.parametrize(("inner", "count", "k"), [(False, 50, 112), (False, 64, 100), (True, 150, 64), (True, 0, 64)])
+def test_gathered_operands_are_prefetched(launch, normal, target, inner, count, k):
+    a, b, c = normal(90, k, dtype=np.float16), normal(160, 64, dtype=np.float16), normal(64, 64)
+    picks = np.random.default_rng(0).integers(0, 90, count, np.int32)
+    explanation = launch(gathered_rows, (1,), a, b, c, picks, np.int32([count]), k, inner).explain()
+    left = a[picks].T if inner else np.pad(a[picks], ((0, 64 - count), (0, 0)))
+    check(c, product(left, b[: left.shape[1]]))
+    assert "cuda" not in target or all(word in explanation for word in ("cp.async", "2 iterations ahead"))
+
+
+@triton.jit
+def biased_by_step(a, b, c, bias, pairs):
+    i = tl.arange(0, 64)
+    total = tl.zeros((64, 64), tl.float32)
+    for start in range(0, 128, 64):
+        left = tl.load(a + i[:, None] * 128 + start + i) + tl.load(bias + start + i, (start + i) // 2 < pairs, 0.0)
+        total = tl.dot(left, tl.load(b + (start + i[:, None]) * 64 + i), total)
+    tl.store(c + i[:, None] * 64 + i, total)
+
+
+def test_a_pipeline_reads_nothing_that_a_mask_leaves_out(launch, normal):
+    (a, b, bias), c = (normal(*shape, dtype=np.float16) for shape in ((64, 128), (128, 64), (80,))), normal(64, 64)
+    launch(biased_by_step, (1,), a, b, c, bias, 40)
+    check(c, product(a + np.pad(bias, (0, 48)), b))

@@ -1,7 +1,7 @@
 """Applies the launch guards: sizes take the ranges and divisors that this variant may assume.
 
 Every variable derived from them is bound afresh with its tighter range, and code that is now dead goes. Values
-that read no memory take the place of their variables, up to a depth, unless they are costly to compute again.
+that read no memory take the place of their variables, up to a depth.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ from tilebridge.core.effects import accesses
 from tilebridge.core.ir import (
     FALSE,
     TRUE,
-    Apply,
     Body,
     Buffer,
     Expr,
@@ -21,7 +20,6 @@ from tilebridge.core.ir import (
     If,
     Kernel,
     Let,
-    Op,
     Parallel,
     Space,
     Stmt,
@@ -31,8 +29,6 @@ from tilebridge.core.ir import (
 )
 from tilebridge.core.ir.expr import DEEPEST_INLINED
 from tilebridge.core.passes.context import Context
-
-_CHEAP = {Op.ADD, Op.SUB, Op.MUL, Op.FMA, Op.NEG, Op.ABS, Op.MIN, Op.MAX, Op.SELECT, Op.CAST, Op.BITCAST}
 
 
 def specialise(kernel: Kernel, context: Context) -> Kernel:
@@ -54,12 +50,6 @@ def specialise(kernel: Kernel, context: Context) -> Kernel:
     return dataclasses.replace(
         kernel, grid=grid, blocks=blocks, body=_refine(kernel.body, _Shallow(change.known, buffers))
     )
-
-
-def is_costly(value: Expr) -> bool:
-    """Whether it divides floats, or takes a root or a transcendental function."""
-    nodes = walk.nodes([value])
-    return any(isinstance(node, Apply) and node.dtype.is_float and node.op not in _CHEAP for node in nodes)
 
 
 def _rebind(var: Var, extent: Expr, change: walk.Substitution) -> Var:
@@ -103,7 +93,7 @@ def _refine_statement(stmt: Stmt, change: _Shallow) -> Iterator[Stmt]:
         stale = set(walk.bound(stmt))
         change.known = {node: value for node, value in change.known.items() if stale.isdisjoint(node.free)}
     match stmt:
-        case Let() if not (stmt.value.reads_memory or is_costly(stmt.value)):
+        case Let() if not stmt.value.reads_memory:
             change.known[stmt.var] = stmt.value
             return
         case Let():

@@ -90,6 +90,7 @@ class _Recovery:
         """The origin of each axis that the mask tests, and along which the tile does not extend."""
         self.ends: dict[Expr, Expr] = {}
         """For each axis with an upper bound: how many indices from 0 lie within it."""
+        self.checks: list[Expr] = []
 
     def _take(self, part: Expr) -> None:
         self.rest = _collected(_expanded(self.rest - part))
@@ -181,13 +182,19 @@ class _Recovery:
         """What is left of the address, as an index along an axis whose stride is `unit`."""
         if self.rest.divisor % unit:
             raise _NoBoxError(f"the tile is not known to start at a multiple of {_UNIT_BYTES} bytes")
-        origin, assumptions = self.rest // unit, self.assumptions
-        if not assumptions.within(origin, 0, LONGEST - 1):
-            if all(var in assumptions.sample or var in assumptions.extents for var in origin.free):
-                raise _NoBoxError("the tile may start before the tensor, or too far into it")
-            message = "a tile that a loaded offset places starts before its pointer, or 32 GB past it"
-            self.builder.emit(Assert((origin >= 0) & (origin < LONGEST), message))
-        return maximum(origin, 0)
+        if not self._is_within_reach(self.rest // unit):
+            raise _NoBoxError("the tile may start before the tensor, or too far into it")
+        return maximum(self.rest // unit, 0)
+
+    def _is_within_reach(self, origin: Expr) -> bool:
+        """Of an axis that nothing bounds. Where loaded data decides, the device checks."""
+        assumptions = self.assumptions
+        if assumptions.within(origin, 0, LONGEST - 1):
+            return True
+        if all(var in assumptions.sample or var in assumptions.extents for var in origin.free):
+            return False
+        self.checks.append((origin >= 0) & (origin < LONGEST))
+        return True
 
     def _batches(self) -> list[tuple[Expr, Expr, Expr, int]]:
         """An axis for each size that multiplies what is left. Its alignment is then the runtime's to find."""
@@ -198,7 +205,7 @@ class _Recovery:
         sides: list[tuple[Expr, Expr, Expr, int]] = []
         for stride in strides:
             origin, pitch = _quotient(self.rest, stride), self.assumptions.narrowed(stride, 1, _LARGEST_STRIDE)
-            if pitch is not None and origin is not ZERO and self.assumptions.within(origin, 0, LONGEST - 1):
+            if pitch is not None and origin is not ZERO and self._is_within_reach(origin):
                 self._take(origin * stride)
                 sides.append((maximum(origin, 0), const(LONGEST), pitch, 1))
         return sides
@@ -219,6 +226,10 @@ class _Recovery:
             sides[:0] = self._batches()
         if self.rest is not ZERO:
             sides.insert(0, (self._offset(unit), const(LONGEST), const(unit), 1))
+        for check in self.checks:
+            self.builder.emit(
+                Assert(check, "a tile that a loaded offset places starts before its pointer, or 32 GB past it")
+            )
         origin, shape, steps, extents = zip(*sides, strict=True)
         return Box(Region(self.builder.parameters.view(root, dtype, shape, steps), origin, extents), tuple(moving))
 

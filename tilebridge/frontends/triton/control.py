@@ -29,7 +29,6 @@ from tilebridge.core.ir import (
     select,
     walk,
 )
-from tilebridge.core.passes.specialise import is_costly
 from tilebridge.core.passes.streams import gathered
 from tilebridge.frontends.triton.builder import HANDLERS, Builder, handles
 from tilebridge.frontends.triton.carried import Carried, assign_all, cell, depends_on
@@ -46,12 +45,10 @@ _CHEAP = 6
 
 
 def _settled(builder: Builder, result: Result, value: Value) -> Value:
-    """Computes a value now if leaving it as an expression would repeat work."""
+    """Computes a tensor now if leaving it as an expression would repeat work."""
     expr = value.expr
     if result.name and expr.args and not value.pointee:
         builder.names.setdefault(builder.integers.lifted(expr) if is_index(expr) else expr, result.name)
-    if not value.axes and any(user.name == "tt.splat" for user in result.users) and is_costly(expr):
-        return builder.computed(value, result.name)
     if value.pointee or value.is_uniform or isinstance(expr, Load):
         return value
     in_loop = any(user.depth > result.depth for user in result.users)

@@ -105,7 +105,7 @@ class Parameters:
         self.grid: list[Expr] = []
         self.blocks: list[Var] = []
         for axis, limit in enumerate(grid_limits(numbers[at:])):
-            limit = _GRID_LIMITS[axis][-1] if is_general and limit > 1 else limit
+            limit = LARGEST_PLAIN_SIZE if is_general and axis == 0 else limit
             self.grid.append(self._size(f"grid_{'xyz'[axis]}", Facts(1, limit), at + axis) if limit > 1 else ONE)
             self.blocks.append(Var.below(f"block_{'xyz'[axis]}", limit))
             self.assumptions.extents[self.blocks[-1]] = self.grid[-1]

@@ -19,7 +19,6 @@ from fractions import Fraction
 from typing import Any, TypeAlias
 
 from tilebridge.core.errors import TileError, UnsupportedError
-from tilebridge.core.ir import Apply, Op, Program, walk
 from tilebridge.core.printer.writer import identifier
 from tilebridge.frontends.triton.boxes import LONGEST
 from tilebridge.frontends.triton.compiled import Compiled
@@ -30,7 +29,6 @@ from tilebridge.frontends.triton.porting.spelling import EXTENTS, kernel_source
 
 _MOST_COMBINATIONS = 81
 _HINTS = ("threads", "num_stages")
-_EXACT_IN_TRITON = {Op.LOG, Op.LOG2, Op.LOG10, Op.SIN, Op.COS, Op.TANH, Op.EXP10}
 
 Setting: TypeAlias = tuple[tuple[str, int], ...]
 
@@ -144,18 +142,10 @@ class _Generaliser:
         return None if None in found else [each for each in found if each]
 
 
-def _wants_fast_math(imported: Imported, program: Program) -> bool:
-    """Whether the kernel approximates something, and asks for no function that fast math would make less exact."""
-    values = [value for stmt in walk.statements(program.kernels[0].body) for value in walk.expressions(stmt)]
-    used = {node.op for node in walk.nodes(values) if isinstance(node, Apply)}
-    loose = {Op.EXP, Op.EXP2, Op.SQRT, Op.RSQRT, Op.DIV, *_EXACT_IN_TRITON} & used
-    return bool(loose) and all(op.name in imported.options.approximate for op in loose)
-
-
 def _heading(found: _Generaliser, name: str, used: set[str]) -> Iterator[str]:
     base, allowed = found.base, {key: sorted(values) for key, values in found.allowed.items() if key in used}
-    settings = ["pass_configs={tilebridge.PassConfigKey.TL_ENABLE_FAST_MATH: True}"]
-    settings = settings if _wants_fast_math(base.imported, base.program) else []
+    loose = sorted(map(str.lower, base.imported.options.approximate))
+    settings = [f"pass_configs={{tilebridge.PassConfigKey.APPROXIMATE: {loose}}}"] if loose else []
     settings += [f"compile_flags={list(flags)}"] if (flags := base.imported.options.compile_flags) else []
     defaults = {**{key: found.named[key] for key in allowed}, **base.hints}
     fixed = {key: value for key, value in found.named.items() if key not in found.allowed}

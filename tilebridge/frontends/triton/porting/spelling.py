@@ -131,7 +131,7 @@ def kernel_source(imported: Imported, overlapping: bool, reserved: set[str]) -> 
     }
     out.names |= {axis: letters[axis.name] for axis in axes}
     sizes = [
-        each for each in program.params if isinstance(each, Var) and (each.low, each.high) == (0, LARGEST_PLAIN_SIZE)
+        each for each in program.params if isinstance(each, Var) and each.low >= 0 and each.high == LARGEST_PLAIN_SIZE
     ]
     if names := [out.name(size) for size in (*program.sizes, *sizes)]:
         out.line(f"{', '.join(names)} = T.dynamic({', '.join(names)!r})")
@@ -153,5 +153,6 @@ def kernel_source(imported: Imported, overlapping: bool, reserved: set[str]) -> 
 
 
 def _passed(var: Var) -> ir.DType:
-    fits = var.dtype is ir.INDEX and var.low >= -(1 << 31) and var.high < 1 << 31
-    return ir.dtypes.int32 if fits else var.dtype
+    """The narrowest type that holds it. That of a grid's later axes tells the compiler that a device can launch them."""
+    narrow = (ir.dtypes.uint16, ir.dtypes.int32) if var.dtype is ir.INDEX else ()
+    return next((each for each in narrow if each.limits[0] <= var.low and var.high <= each.limits[1]), var.dtype)
