@@ -192,7 +192,7 @@ class _Splitter:
 
 
 def _stretches(body: ir.Body) -> list[list[ir.Stmt]]:
-    """The statements between meetings of the whole block. A loop that has one counts twice, so its end meets its start."""
+    """The statements between meetings of the whole block. A loop with one counts twice, for its end and its start."""
     found: list[list[ir.Stmt]] = [[]]
     for stmt in body:
         if _is_meeting(stmt):
