@@ -254,7 +254,8 @@ def several_stores(writer):
     writer.kinds.add("several stores")
     first = existing(writer, _on_chip)
     dests = {tile.storage: tile for tile in [existing(writer, _on_chip) for _ in range(writer.pick(1, 2))] + [first]}
-    tiles = [tile for tile in writer.tiles if _on_chip(tile) and dests.get(tile.storage, tile) is tile]
+    # A read that is spelt like a write counts as the same point's, so to share a single cell would be a race.
+    tiles = [t for t in writer.tiles if _on_chip(t) and dests.get(t.storage, t) is t and (t.size > 1 or t is first)]
     axes, block = _parallel(writer, first.shape)
     number = " + ".join(f"{name} * {math.prod(first.shape[axis + 1 :])}" for axis, (name, _) in enumerate(axes))
     with block:

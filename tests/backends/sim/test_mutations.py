@@ -114,6 +114,19 @@ def test_deleting_a_kind_of_synchronisation_trips_a_check(kind):
     assert first_fault(lambda stmt: () if kind_of(stmt) == kind else None).span.text
 
 
+@pytest.mark.parametrize(("name", "arch"), [("doubled", "sm_90a"), ("doubled", "sm_80"), ("softmax", "sm_80")])
+def test_deleting_one_statement_is_never_silently_wrong(name, arch):
+    """The lowering places some that this kernel can do without, but most are needed."""
+    each, caught = subject(name, arch), 0
+    sites = {stmt for stmt in walk.statements(each.kernel.body) if kind_of(stmt) in SYNCHRONISATION}
+    for site in sites:
+        try:
+            assert each.is_right(each.mutated(lambda stmt, site=site: () if stmt is site else None)), site
+        except SimulationError:
+            caught += 1
+    assert caught >= len(sites) / 2
+
+
 def instructions(kind, change):
     def mutate(stmt):
         if isinstance(stmt, ir.Issue) and isinstance(stmt.instruction, kind):
