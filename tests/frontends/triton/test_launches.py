@@ -55,6 +55,9 @@ def test_equal_numbers_of_other_kinds_and_changed_globals_are_other_launches(mon
     monkeypatch.setitem(globals(), "OFFSET", tl.constexpr(5))
     ours(out, -0.0)
     assert out[0] == 4
+    monkeypatch.undo()
+    ours(out, value=8.0)
+    assert out.tolist() == [7 + OFFSET.value, 8]
 
 
 @triton.jit
@@ -179,6 +182,7 @@ def test_errors_name_the_line_and_the_cause():
     ours = tilebridge.from_triton(fill, SIM)
     for grid, args, kwargs, message in [
         ((1,), (x,), {}, "missing 1 required"),
+        ((1,), (x, 1.0, 2.0), {}, "takes 2 positional"),
         ((1,), (x, 1.0), {"num_wraps": 2}, "'num_wraps' is neither"),
         ((1,), (frozen, 1.0), {}, "'out' is read-only"),
         ((1.5,), (x, 1.0), {}, "tuple of integers"),

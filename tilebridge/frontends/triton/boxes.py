@@ -24,6 +24,7 @@ LONGEST = (1 << 31) - (1 << 20)
 _LARGEST_STRIDE = 1 << 36
 _UNIT_BYTES = 16
 _MOST_TERMS = 256
+_OUT_OF_REACH = "a tile that a loaded offset places starts before its pointer, or 32 GB past it"
 
 Polynomial: TypeAlias = dict[tuple[Expr, ...], int]
 
@@ -227,9 +228,7 @@ class _Recovery:
         if self.rest is not ZERO:
             sides.insert(0, (self._offset(unit), const(LONGEST), const(unit), 1))
         for check in self.checks:
-            self.builder.emit(
-                Assert(check, "a tile that a loaded offset places starts before its pointer, or 32 GB past it")
-            )
+            self.builder.emit(Assert(check, _OUT_OF_REACH))
         origin, shape, steps, extents = zip(*sides, strict=True)
         return Box(Region(self.builder.parameters.view(root, dtype, shape, steps), origin, extents), tuple(moving))
 

@@ -6,50 +6,23 @@ import copy
 import functools
 import math
 import operator
-import struct
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import MethodType
 from typing import Any
 
 import numpy as np
 
 from tilebridge.core.errors import ArgumentError, ResourceError, UnsupportedError
-from tilebridge.frontends.triton import ttir
-from tilebridge.frontends.triton.arguments import allocation_of, presented
+from tilebridge.frontends.triton import repeats, ttir
+from tilebridge.frontends.triton.arguments import presented
 from tilebridge.frontends.triton.compiled import Bound, Compiled
 from tilebridge.plugins.devices import HOST
 from tilebridge.runtime import arrays, destinations, profiler
-from tilebridge.runtime.memo import forget_with_plugins, remember
-
-_bits = struct.Struct("d").pack
-_ABSENT = object()
-
-
-def _frozen(value: Any) -> object:
-    """Equal only for arguments that launch alike. Python holds 1 == True == 1.0, and 0.0 == -0.0."""
-    kind = type(value)
-    if isinstance(value, float | np.floating):
-        return kind, _bits(value)
-    if isinstance(value, tuple | list):
-        return kind, *map(_frozen, value)
-    if kind.__name__ in ("TensorDescriptor", "constexpr"):
-        return kind, *map(_frozen, vars(value).values())
-    if hasattr(value, "data_ptr") or arrays.is_array(value):
-        return str(getattr(value, "dtype", None) or arrays.describe(value).dtype), allocation_of(value)
-    return kind, value
-
-
-def _key_text(name: str, value: object) -> str:
-    if arrays.is_torch(value):
-        return f"{name}.data_ptr(), {name}.dtype, {name}.untyped_storage().nbytes(), {name}.storage_offset()"
-    return (
-        name
-        if type(value) in (int, bool, str, type(None))
-        else f"{'bits' if type(value) is float else 'frozen'}({name})"
-    )
+from tilebridge.runtime.memo import forget_with_plugins
 
 
 class Launcher:
-    """A `JITFunction` on a target. A launch that repeats an earlier one costs a key and two lookups."""
+    """A `JITFunction` on a target."""
 
     def __init__(self, function: Any, target: str | None) -> None:
         from triton.backends.compiler import BaseBackend
@@ -65,23 +38,27 @@ class Launcher:
         self._forget()
 
     def _forget(self) -> None:
-        self._source = self.fn.cache_key
-        self._globals = [(scope, name, scope.get(name)) for (name, _), (_, scope) in self.fn.used_global_vals.items()]
-        self._readers: dict[Hashable, tuple[Callable[..., Hashable], dict[Hashable, Bound]]] = {}
+        self._source, self._globals = self.fn.cache_key, repeats.watched_globals(self.fn)
+        readers: dict[Hashable, repeats.Reader] = {}
         self._compiled: dict[Hashable, Compiled] = {}
-        forget_with_plugins(self, self._readers, self._compiled)
+        self._launch = repeats.launcher(self.fn, readers, self._bound, self._extents, self._launch_again)
+        forget_with_plugins(self, readers, self._compiled)
 
-    def _globals_changed(self) -> bool:
-        return any(scope.get(name, _ABSENT) is not value for scope, name, value in self._globals)
+    def _refresh(self) -> None:
+        if self.fn.hash is not self._source or any(scope.get(name) is not old for scope, name, old in self._globals):
+            self._forget()
 
     def __getitem__(self, grid: Any) -> Callable[..., Compiled]:
-        return functools.partial(self._launch, grid)
+        if self.fn.pre_run_hooks or grid is None:
+            return functools.partial(self.run, grid=grid, warmup=False)
+        return MethodType(self._launch, grid)
 
-    def run(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Compiled:
+    def run(self, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Compiled:
         if not warmup:
+            for hook in self.fn.pre_run_hooks:
+                hook(*args, **kwargs)
             return self._launch(grid, *args, **kwargs)
-        if self.fn.hash is not self._source or self._globals_changed():
-            self._forget()
+        self._refresh()
         compiled, arguments = self._specialised(args, kwargs)
         return compiled.build(arguments, self._grid(grid or (1,), args, kwargs))
 
@@ -99,43 +76,25 @@ class Launcher:
     def _grid(self, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[int, ...]:
         if callable(grid):
             grid = grid({**self._defaults, **dict(zip(self.arg_names, args, strict=False)), **kwargs})
+        return self._extents(grid)
+
+    def _extents(self, grid: Any) -> tuple[int, ...]:
         try:
             return tuple(map(operator.index, grid))
         except TypeError:
             raise ArgumentError(f"the grid must be a tuple of integers, but is {grid!r}", self.span) from None
 
-    def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Compiled:
-        for hook in self.fn.pre_run_hooks:
-            hook(*args, **kwargs)
-        if self.fn.hash is not self._source or (self._globals and self._globals_changed()):
-            self._forget()
-        values = (*args, *kwargs.values())
-        if type(grid) is not tuple or len(grid) != 1 or type(grid[0]) is not int:
-            grid = self._grid(grid, args, kwargs)
-        form = (*map(type, values), *kwargs)
-        read, launches = self._readers.get(form) or self._reader(form, values)
-        try:
-            key = read(grid, *values)
-            bound = launches.get(key)
-        except (
-            TypeError,
-            BufferError,
-            RuntimeError,
-        ):  # An argument that cannot be a key. Reading it says if it is bad.
-            key = bound = None
-        if bound is None:
-            compiled, arguments = self._specialised(args, kwargs)
-            bound = compiled.bind(arguments, grid)
-            if key is not None:
-                remember(launches, key, bound, 1024)
-        launch, stream, compiled = bound
-        launch(stream())
-        return compiled
+    def _launch_again(self, grid: Any, /, *args: Any, **options: Any) -> Compiled:
+        if len(args) > len(self.arg_names):
+            self._specialised(args, options)  # It raises.
+        self._refresh()
+        return self._launch(grid, *args, **options)
 
-    def _reader(self, form: Hashable, values: Sequence[Any]) -> tuple[Callable[..., Hashable], dict[Hashable, Bound]]:
-        names = [f"a{position}" for position in range(len(values))]
-        text = f"lambda {', '.join(['grid', *names])}: (grid, {', '.join(map(_key_text, names, values))})"
-        return remember(self._readers, form, (eval(text, {"bits": _bits, "frozen": _frozen}), {}))
+    def _bound(self, grid: tuple[int, ...], options: Mapping[str, Any], values: Sequence[Any]) -> Bound:
+        self._refresh()
+        given = {name: value for name, value in zip(self.arg_names, values, strict=True) if value is not repeats.ABSENT}
+        compiled, arguments = self._specialised((), {**given, **options})
+        return compiled.bind(arguments, grid)
 
     def _specialised(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Compiled, list[Any]]:
         """Triton's specialisation for these arguments, and one argument for each parameter."""

@@ -180,6 +180,8 @@ def _from_signed(builder: Builder, value: Expr) -> Expr:
 
 @elementwise("arith.extui", "arith.uitofp")
 def _from_unsigned(builder: Builder, value: Expr) -> Expr:
+    if is_index(value) and builder.assumptions.within(builder.integers.lifted(value), 0, value.dtype.limits[1]):
+        return _from_signed(builder, value)
     return cast(value if value.low >= 0 else as_unsigned(value), builder.dtype(builder.op.type))
 
 

@@ -153,6 +153,6 @@ def kernel_source(imported: Imported, overlapping: bool, reserved: set[str]) -> 
 
 
 def _passed(var: Var) -> ir.DType:
-    """The narrowest type that holds it. That of a grid's later axes tells the compiler that a device can launch them."""
+    """The narrowest type that holds it. For a grid's later axes, it shows that a device can launch them."""
     narrow = (ir.dtypes.uint16, ir.dtypes.int32) if var.dtype is ir.INDEX else ()
     return next((each for each in narrow if each.limits[0] <= var.low and var.high <= each.limits[1]), var.dtype)

@@ -1,0 +1,131 @@
+"""Recognises a launch that repeats an earlier one, in as little Python as will do.
+
+A function with the kernel's own signature looks up a reader by its arguments' types. The reader makes a key of all that
+the launch depends on, and looks that up. Both are generated, so that neither has a loop.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tilebridge.frontends.triton.arguments import allocation_of
+from tilebridge.frontends.triton.compiled import Bound, Compiled
+from tilebridge.runtime import arrays
+from tilebridge.runtime.memo import remember
+
+Reader: TypeAlias = tuple[Callable[..., Hashable], dict[Hashable, Bound]]
+ABSENT = object()
+_MOST_LAUNCHES = 1024
+_bits = struct.Struct("d").pack
+
+_LAUNCH = """\
+def launch({_}grid, /, {parameters} *{_}extra, **{_}options):
+    if {_}extra or {_}function.hash is not {_}source {changed}:
+        return {_}again({_}grid, {names} *{_}extra, **{_}options)
+    if {_}callable({_}grid):
+        {_}grid = {_}grid({{{named} **{_}options}})
+    if {_}type({_}grid) is not {_}tuple or {_}len({_}grid) != 1 or {_}type({_}grid[0]) is not {_}int:
+        {_}grid = {_}extents({_}grid)
+    try:
+        {_}read, {_}known = {_}readers[({types})]
+        {_}launch, {_}stream, {_}compiled = {_}known[{_}read({_}grid, {_}options, {names})]
+    except {_}misses:
+        {_}launch = None
+    if {_}launch is None:
+        {_}launch, {_}stream, {_}compiled = {_}learn({_}grid, {_}options, ({names}))
+    {_}launch({_}stream())
+    return {_}compiled
+"""
+_UNFIT = (TypeError, BufferError, RuntimeError)
+"""Raised by an argument that cannot be a key. Binding it says if it is bad."""
+
+
+def _frozen(value: Any) -> object:
+    """Equal only for arguments that launch alike. Python holds 1 == True == 1.0, and 0.0 == -0.0."""
+    kind = type(value)
+    if isinstance(value, float | np.floating):
+        return kind, _bits(value)
+    if isinstance(value, tuple | list):
+        return kind, *map(_frozen, value)
+    if kind.__name__ in ("TensorDescriptor", "constexpr"):
+        return kind, *map(_frozen, vars(value).values())
+    if hasattr(value, "data_ptr") or arrays.is_array(value):
+        return str(getattr(value, "dtype", None) or arrays.describe(value).dtype), allocation_of(value)
+    return kind, value
+
+
+def _key_text(name: str, value: object) -> str:
+    if arrays.is_torch(value):
+        return f"{name}.data_ptr(), {name}.dtype, {name}.untyped_storage().nbytes(), {name}.storage_offset()"
+    if type(value) in (int, bool, str, type(None)):
+        return name
+    return f"{'bits' if type(value) is float else 'frozen'}({name})"
+
+
+def _reader(values: Sequence[Any]) -> Reader:
+    names = [f"a{position}" for position in range(len(values))]
+    key = ", ".join(["grid", "tuple(options.items()) if options else ()", *map(_key_text, names, values)])
+    return eval(f"lambda {', '.join(['grid', 'options', *names])}: ({key})", {"bits": _bits, "frozen": _frozen}), {}
+
+
+def launcher(
+    function: Any,
+    readers: dict[Hashable, Reader],
+    bind: Callable[[tuple[int, ...], Mapping[str, Any], Sequence[Any]], Bound],
+    extents: Callable[[Any], tuple[int, ...]],
+    again: Callable[..., Compiled],
+) -> Callable[..., Compiled]:
+    """`launch(grid, *arguments)`, for a `JITFunction` as it is now. Arguments that were left out are `ABSENT`.
+
+    It turns to `again` if there are too many arguments, or if the source or a global that it uses has changed.
+    """
+
+    def learn(grid: tuple[int, ...], options: Mapping[str, Any], values: Sequence[Any]) -> Bound:
+        bound, types = bind(grid, options, values), tuple(map(type, values))
+        read, known = readers.get(types) or remember(readers, types, _reader(values))
+        try:
+            return remember(known, read(grid, options, *values), bound, _MOST_LAUNCHES)
+        except _UNFIT:
+            return bound
+
+    names, prefix = function.arg_names, "_"
+    while any(name.startswith(prefix) for name in names):
+        prefix += "_"
+    source, watched = function.cache_key, watched_globals(function)
+    scope = {each.__name__: each for each in (callable, type, tuple, len, int)} | {
+        "function": function,
+        "source": source,
+        "watched": watched,
+        "defaults": [param.default if param.has_default else ABSENT for param in function.params],
+        "readers": readers,
+        "misses": (KeyError, *_UNFIT),
+        "learn": learn,
+        "extents": extents,
+        "again": again,
+    }
+    tests = [
+        f"{prefix}watched[{n}][0].get({name!r}) is not {prefix}watched[{n}][2]"
+        for n, (_, name, _) in enumerate(watched)
+    ]
+    text = _LAUNCH.format(
+        _=prefix,
+        parameters="".join(f"{name}={prefix}defaults[{place}], " for place, name in enumerate(names)),
+        names="".join(f"{name}, " for name in names),
+        named="".join(f"{name!r}: {name}, " for name in names),
+        types="".join(f"{prefix}type({name}), " for name in names),
+        changed="".join(f"or {test} " for test in tests),
+    )
+    namespace: dict[str, Any] = {prefix + name: value for name, value in scope.items()}
+    exec(text, namespace)
+    launch: Callable[..., Compiled] = namespace["launch"]
+    launch.__qualname__ = function.__name__
+    return launch
+
+
+def watched_globals(function: Any) -> list[tuple[dict[str, Any], str, Any]]:
+    """The scope, name and value of each global that a kernel uses."""
+    return [(scope, name, scope.get(name)) for (name, _), (_, scope) in function.used_global_vals.items()]
