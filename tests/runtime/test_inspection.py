@@ -27,7 +27,22 @@ def test_each_pass_has_its_result_and_time(kernel):
 
 
 def test_explain_gives_the_occupancy(kernel):
-    assert "blocks on a multiprocessor" in kernel.explain()
+    assert "at most 32 blocks on a multiprocessor, by the hardware's limit" in kernel.explain()
+
+
+def test_a_fragment_far_beyond_the_registers_is_not_unrolled(run):
+    @T.prim_func
+    def column_sums(X: T.Tensor((32,), "float32"), Y: T.Tensor((32,), "float32")):
+        with T.Kernel(1, threads=32):
+            rows, sums = T.alloc_fragment((2048, 32), "float32"), T.alloc_fragment((32,), "float32")
+            for i, j in T.Parallel(2048, 32):
+                rows[i, j] = X[j] + i % 2
+            T.reduce_sum(rows, sums, dim=0)
+            T.copy(sums, Y)
+
+    assert len(tilebridge.compile(column_sums, target="cuda:sm_80").get_assembly().splitlines()) < 2048
+    result = run(tilebridge.compile(column_sums, out_idx=-1), np.arange(32, dtype=np.float32))
+    assert result.tolist() == [2048 * j + 1024 for j in range(32)]
 
 
 def test_an_accumulator_has_the_layout_of_the_ptx_manual(kernel):

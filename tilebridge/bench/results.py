@@ -220,6 +220,7 @@ def _result(entry: dict[str, Any]) -> Result:
 Record = TypeVar("Record", Result, Timing)
 _KINDS: dict[str, type | tuple[type, ...]] = {
     "bool": bool,
+    "int": int,
     "str": str,
     "float": (int, float),
     "list": list,

@@ -35,6 +35,9 @@ class Target:
     named_barriers: int = 0
     features: frozenset[str] = frozenset()
     """The backend's own words for what this architecture can do. The core never reads them."""
+    threads_per_unit: int = 0
+    blocks_per_unit: int = 0
+    """With `threads_per_unit`, the most that are resident at once. 0 is unknown. They serve only reports."""
 
     @property
     def name(self) -> str:

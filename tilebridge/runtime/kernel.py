@@ -217,10 +217,14 @@ def _resources(target: Target, name: str, threads: int, shared_bytes: int, funct
         facts.append(f"{function.spilled_bytes} bytes spilled")
     if function and function.registers and target.shared_bytes_per_unit:
         waves = -(-threads // target.lanes)
-        by_registers = target.registers_per_unit // (-(-function.registers // 8) * 8 * waves * target.lanes)
-        by_memory = target.shared_bytes_per_unit // max(shared_bytes + target.reserved_shared_bytes, 1)
-        limit = "registers" if by_registers <= by_memory else "shared memory"
-        facts.append(f"at most {min(by_registers, by_memory)} blocks on a multiprocessor, by {limit}")
+        limits = {
+            "registers": target.registers_per_unit // (-(-function.registers // 8) * 8 * waves * target.lanes),
+            "shared memory": target.shared_bytes_per_unit // max(shared_bytes + target.reserved_shared_bytes, 1),
+            "threads": target.threads_per_unit // (waves * target.lanes),
+            "the hardware's limit": target.blocks_per_unit,
+        }
+        limit = min(filter(limits.get, limits), key=limits.__getitem__)
+        facts.append(f"at most {limits[limit]} blocks on a multiprocessor, by {limit}")
     return [f"kernel {name}: {', '.join(facts)}", *(function.remarks if function else ())]
 
 

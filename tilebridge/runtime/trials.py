@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
+from tilebridge.core import forks
 from tilebridge.core.errors import ArgumentError, TargetError, TileError
 from tilebridge.core.options import Options
 from tilebridge.plugins.devices import Device
@@ -94,8 +95,9 @@ class _Stage(NamedTuple):
 @contextlib.contextmanager
 def _progress(name: str, total: int) -> Iterator[Callable[[str], None]]:
     """Gives a function that reports one finished step. Only a terminal or a notebook shows the bar."""
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+    with forks.shielded():
+        from rich.console import Console
+        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
     console = Console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
@@ -148,6 +150,7 @@ class Search:
             raise TuningError(message, getattr(best.error, "span", None)) from best.error
         return best, trials
 
+    @forks.shielded()
     def inputs_of(self, kernel: JITKernel) -> list[Any]:
         """The same for every candidate, unless a configuration changes their shapes."""
         if self.inputs is None or not kernel.accepts(*self.inputs):

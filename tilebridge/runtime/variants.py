@@ -128,6 +128,7 @@ class SimulatedVariant(Variant):
         kernels = self.compiler.lower(self.target, self.guards).kernels
         return [(kernel.name, kernel.threads, kernel.shared_bytes, None) for kernel in kernels]
 
+    @forks.shielded()
     def bind(self, slots: Sequence[Any]) -> Launch:
         lowered = self.compiler.lower(self.target, self.guards)
         interpreter = registry.interpreter(self.destination.interpreter)
@@ -136,7 +137,7 @@ class SimulatedVariant(Variant):
         for holder, param in zip(values, (*self.signature.parameters, *self.signature.scratch), strict=False):
             if isinstance(holder, Buffer):
                 values[holder] = host_run(slots[param.slot], footprint(*param.layout(slots)), param.dtype)
-        return lambda _: interpreter(self.target, lowered, values)
+        return forks.shielded()(lambda _: interpreter(self.target, lowered, values))
 
 
 def make_variant(

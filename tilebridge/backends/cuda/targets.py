@@ -14,9 +14,12 @@ _TURING = frozenset({"ldmatrix"})
 _AMPERE = _TURING | {"cp_async", "mma_bf16"}
 _ADA = _AMPERE | {"fp8"}
 _HOPPER = _ADA | {"stmatrix", "bulk_copy", "vector_atomics"}
+# CUDA Programming Guide, "Compute Capabilities": the most resident threads and blocks.
+_RESIDENT = {"sm_75": (1024, 16), "sm_86": (1536, 16), "sm_89": (1536, 24), "sm_120": (1536, 24)}
 
 
 def _target(arch: str, units: int, unit_kib: int, reserved_kib: int, features: frozenset[str]) -> Target:
+    threads, blocks = _RESIDENT.get(arch, (2048, 32))
     return Target(
         BACKEND,
         arch,
@@ -27,6 +30,8 @@ def _target(arch: str, units: int, unit_kib: int, reserved_kib: int, features: f
         usual_units=units,
         named_barriers=16,
         features=features,
+        threads_per_unit=threads,
+        blocks_per_unit=blocks,
     )
 
 

@@ -20,6 +20,8 @@ from tilebridge.core.ir.dtypes import Kind, boolean, float64, int64, uint32, uin
 from tilebridge.core.ir.foreign import Foreign
 
 _MOST_PRINTED_VALUES = 32
+_MOST_UNROLLED_BYTES = 4096
+"""Registers hold a quarter of this. Unrolling over a larger array gains nothing, and takes minutes to compile."""
 
 
 class Printer(abc.ABC):
@@ -338,11 +340,17 @@ class Printer(abc.ABC):
         self._branch(condition, group.body, ())
         return None
 
+    @functools.cached_property
+    def _oversized(self) -> set[Buffer]:
+        local = (buffer for buffer in walk.buffers(self.kernel.body) if buffer.space is Space.LOCAL)
+        return {buffer for buffer in local if buffer.size * buffer.dtype.bytes > _MOST_UNROLLED_BYTES}
+
     def _loop_hint(self, loop: ir.For | ir.While) -> None:
-        if isinstance(loop, ir.For) and loop.unroll:
+        unrolls = isinstance(loop, ir.For) and loop.unroll
+        if unrolls and not (self._oversized and self._oversized.intersection(walk.buffers(loop.body))):
             self.line("#pragma unroll")
         elif any(isinstance(stmt, ir.Issue) for stmt in walk.statements(loop.body)):
-            self.line("#pragma unroll 1")
+            self.line("#pragma unroll" if unrolls else "#pragma unroll 1")
 
     def _for(self, loop: ir.For) -> None:
         counter = Var(loop.var.name, low=0, high=loop.extent.high)
