@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from tilebridge.frontends.tile.layouts import Placement
     from tilebridge.frontends.tile.signatures import Signature
 
-MOST_STATEMENTS = 200_000
+MOST_STATEMENTS = 50_000
 DEEPEST_NESTING = 90
 
 

@@ -30,6 +30,10 @@ def _entries(file: str) -> Iterator[str]:
     """What was typed at the prompt, latest first, or given to `python -c`. Before 3.13, Python keeps neither."""
     if file == "<string>" and "-c" in sys.orig_argv[:-1]:
         yield sys.orig_argv[sys.orig_argv.index("-c") + 1]
+    if file == "<timed exec>" and (ipython := sys.modules.get("IPython")) and (shell := ipython.get_ipython()):
+        for cell in reversed(shell.history_manager.input_hist_raw):  # IPython keeps no source for a %%time cell.
+            if cell.lstrip().startswith("%%time"):
+                yield shell.transform_cell(cell.lstrip().partition("\n")[2])
     if file == "<stdin>" and (readline := sys.modules.get("readline")):
         entry = ""
         for position in range(readline.get_current_history_length(), 0, -1):
