@@ -138,11 +138,13 @@ def _family(prefix, function, kinds):
 
 OF_TILES = {
     "copy": copy,
+    "tma_copy": copy,
     "fill": fill,
     "clear": fill,
     "view": view,
     "reshape": view,
     "gemm": gemm,
+    "wgmma_gemm": gemm,
     "fold": fold,
     **_family("reduce_", reduce, "sum max min abssum absmax bitand bitor bitxor"),
     **_family("cum", scan, "sum max"),
@@ -160,6 +162,4 @@ OF_SCALARS = {
     "clamp": lambda value, low, high: OF_SCALARS["min"](OF_SCALARS["max"](value, low), high),
     "ceildiv": lambda a, b: -(-a // b),
     "truncmod": lambda a, b: np.fmod(*promote(a, b)),
-    "sync_grid": lambda: None,
-    "sync_threads": lambda: None,
 }

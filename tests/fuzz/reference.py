@@ -31,6 +31,8 @@ _OPERATORS = {
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
 }
+_ORDERING = ("sync_threads", "sync_grid", "alloc_barrier", "mbarrier_wait_parity", "mbarrier_arrive", "wait_wgmma")
+"""These mean nothing where every statement is finished before the next."""
 _MOST_TRIPS = 10_000
 _MARGIN = 64
 """Elements on both sides of each tensor, where a stray store shows."""
@@ -118,6 +120,8 @@ class _Block:
                 for holds, body in ((condition, node.body), (~condition, node.orelse)):
                     with self.only(holds):
                         self.body(body)
+            case ast.With() if node.items[0].context_expr.func.attr == "ws":
+                self.body(node.body)
             case ast.With():
                 (first, count), _ = self.operands(node.items[0].context_expr)
                 thread = np.arange(len(self.active))
@@ -240,12 +244,14 @@ class _Block:
             self.place(node) if n < places and isinstance(node, ast.Subscript) else self.value(node)
             for n, node in enumerate(call.args)
         ]
-        return values, {keyword.arg: self.value(keyword.value) for keyword in call.keywords}
+        return values, {keyword.arg: self.value(keyword.value) for keyword in call.keywords if keyword.arg != "barrier"}
 
     def call(self, name, node):
+        if name in _ORDERING:
+            return None
         if name == "if_then_else":
             return self.choose(*node.args)
-        values, options = self.operands(node, 2 if name == "copy" else name.startswith("atomic_"))
+        values, options = self.operands(node, 2 if name.endswith("copy") else name.startswith("atomic_"))
         if name == "get_thread_binding":
             return np.arange(len(self.active))
         if name.startswith("alloc_"):

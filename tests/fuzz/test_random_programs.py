@@ -23,7 +23,7 @@ TARGETS = [*SIMULATED, "cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 KINDS = {
     *("awkward extents", "mixed dtypes", "dynamic sizes", "slice", "broadcast", "gather", "view", "copy"),
     *("elementwise", "reduction", "scan", "gemm", "atomic", "pipeline", "branch", "loop", "per-thread code"),
-    "several stores",
+    *("several stores", "roles"),
 }
 
 
