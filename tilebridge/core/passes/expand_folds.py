@@ -7,17 +7,23 @@ same values, and only owners write to shared memory, so each element counts once
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
 
 from tilebridge.core import loops
+from tilebridge.core.effects import Mode, accesses
 from tilebridge.core.ir import (
     Body,
     Buffer,
+    Combiner,
+    Const,
     Expr,
     Kernel,
     Let,
+    Load,
+    Parallel,
     Reduce,
     Scan,
     Shuffle,
@@ -34,6 +40,7 @@ from tilebridge.core.ir import (
 from tilebridge.core.layout import Axis, Digit, Layout
 from tilebridge.core.passes.canonicalise import combined
 from tilebridge.core.passes.context import Context
+from tilebridge.core.passes.infer_layouts import overwrites
 
 Values = Sequence[Expr]
 _MANY_PARTS = 16
@@ -41,10 +48,48 @@ _MANY_PARTS = 16
 
 
 def expand_folds(kernel: Kernel, context: Context) -> Kernel:
+    if not any(isinstance(stmt, Reduce | Scan) for stmt in walk.statements(kernel.body)):
+        return kernel
+    constants = _constant_fragments(kernel.body)
+
     def change(stmt: Stmt) -> Body | None:
-        return _Fold(stmt, context).expand() if isinstance(stmt, Reduce | Scan) else None
+        if not isinstance(stmt, Reduce | Scan):
+            return None
+        fold, known = _without_flag(stmt, constants, context)
+        return *known, *_Fold(fold, context).expand()
 
     return dataclasses.replace(kernel, body=walk.transform(kernel.body, change))
+
+
+def _constant_fragments(body: Body) -> dict[Buffer, Expr]:
+    """Those that nothing writes but one loop, which fills them with a constant or from another such."""
+    writes = collections.Counter(access.buffer.storage for access in accesses(body) if access.mode is not Mode.READ)
+    found: dict[Buffer, Expr] = {}
+    for loop in (stmt for stmt in walk.statements(body) if isinstance(stmt, Parallel)):
+        for store in (stmt for stmt in loop.body if isinstance(stmt, Store) and stmt.buffer.space is Space.FRAGMENT):
+            value = found.get(store.value.buffer) if isinstance(store.value, Load) else store.value
+            if isinstance(value, Const) and writes[store.buffer] == 1 and overwrites(loop, store.buffer):
+                found[store.buffer] = value
+    return found
+
+
+def _without_flag(fold: Reduce | Scan, constants: dict[Buffer, Expr], context: Context) -> tuple[Reduce | Scan, Body]:
+    """A combiner with no identity has a last operand that tells terms from padding. With no padding, it is constant.
+
+    Gives the fold of the other operands, and the code that sets the last result.
+    """
+    combiner, source, dest = fold.combiner, fold.sources[-1].buffer, fold.dests[-1].buffer
+    if source not in constants or len(fold.sources) == 1:
+        return fold, ()
+    layout, flag = context.layouts[source], cast(constants[source], combiner.left[-1].dtype)
+    position = layout.position(context.thread, loops.counter("r", layout.registers))[fold.axis]
+    *results, last = combined(combiner, (*combiner.left[:-1], flag), (*combiner.right[:-1], flag))
+    if last is not flag or position.high >= layout.shape[fold.axis]:
+        return fold, ()
+    rest = Combiner(combiner.left[:-1], combiner.right[:-1], tuple(results), combiner.identity[:-1])
+    register = loops.counter("r", context.layouts[dest].registers)
+    filling = loops.unrolled([register], [Store(context.flat(dest), (register,), flag, span=fold.span)], fold.span)
+    return dataclasses.replace(fold, sources=fold.sources[:-1], dests=fold.dests[:-1], combiner=rest), filling
 
 
 class _Fold:
