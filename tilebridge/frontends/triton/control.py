@@ -44,12 +44,21 @@ _CHEAP = 6
 """Integer operations on data that are sooner repeated than stored."""
 
 
+def _is_rearranged(load: Load) -> bool:
+    """Whether each use of it may have to fetch elements from other threads."""
+    return load.buffer.space is Space.FRAGMENT and any(index.args for index in load.args)
+
+
 def _settled(builder: Builder, result: Result, value: Value) -> Value:
     """Computes a tensor now if leaving it as an expression would repeat work."""
     expr = value.expr
     if result.name and expr.args and not value.pointee:
         builder.names.setdefault(builder.integers.lifted(expr) if is_index(expr) else expr, result.name)
-    if value.pointee or value.is_uniform or isinstance(expr, Load):
+    if value.pointee or value.is_uniform:
+        return value
+    if len(result.users) > 1 and any(map(_is_rearranged, walk.loads([expr]))):
+        return builder.computed(value, result.name)
+    if isinstance(expr, Load):
         return value
     in_loop = any(user.depth > result.depth for user in result.users)
     if in_loop and feeds_only_dots(result):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 from tilebridge.core.ir import (
     FALSE,
@@ -32,14 +33,21 @@ _E2M1, _FP16 = 4, 6
 """In TritonAttrDefs.td, ScaleDotElemType."""
 
 
+def _uses(result: Result) -> Iterator[bool]:
+    """For each use of the value, perhaps transposed: whether it is as a factor of a product of matrices."""
+    for user in result.users:
+        if user.name == "tt.trans":
+            yield from _uses(user.results[0])
+        else:
+            yield user.name == "tt.dot" and user.operands[2] is not result and len(result.type.shape) == 2
+
+
+def feeds_dots(result: Result) -> bool:
+    return any(_uses(result))
+
+
 def feeds_only_dots(result: Result) -> bool:
-    """Whether the value, perhaps transposed, is only ever a factor of products of matrices."""
-    return bool(result.users) and all(
-        feeds_only_dots(user.results[0])
-        if user.name == "tt.trans"
-        else user.name == "tt.dot" and user.operands[2] is not result and len(result.type.shape) == 2
-        for user in result.users
-    )
+    return set(_uses(result)) == {True}
 
 
 def _stored(value: Value) -> bool:

@@ -7,7 +7,22 @@ import math
 from collections.abc import Callable
 from typing import TypeAlias
 
-from tilebridge.core.ir import FALSE, INDEX, TRUE, DType, Expr, Op, apply, bitcast, cast, const, dtypes, select, static
+from tilebridge.core.ir import (
+    FALSE,
+    INDEX,
+    TRUE,
+    DType,
+    Expr,
+    Op,
+    apply,
+    bitcast,
+    cast,
+    const,
+    dtypes,
+    is_op,
+    select,
+    static,
+)
 from tilebridge.core.ir.dtypes import boolean, int8, unsigned
 from tilebridge.frontends.triton.builder import HANDLERS, Builder, handles
 from tilebridge.frontends.triton.integers import is_index
@@ -150,9 +165,24 @@ def _compared(relation: int, a: Expr, b: Expr) -> Expr:
     return apply((Op.LT, Op.LE)[relation % 2], *((a, b) if relation < 2 else (b, a)))
 
 
+def _are_bits(*values: Expr) -> bool:
+    return all(value.low >= 0 and value.high <= 1 for value in values)
+
+
+def _truth(bit: Expr) -> Expr:
+    return bit.args[0] if is_op(bit, Op.CAST) and bit.args[0].dtype is boolean else apply(Op.NE, bit, 0)
+
+
 @elementwise("arith.cmpi")
 def _compare_integers(builder: Builder, a: Expr, b: Expr) -> Expr:
     predicate = builder.op.number("predicate")  # eq, ne, then four signed relations and four unsigned ones
+    if (
+        predicate < 2
+        and any(is_op(arg, Op.CAST) and arg.args[0].dtype is boolean for arg in (a, b))
+        and _are_bits(a, b)
+    ):
+        differ = apply(Op.XOR, _truth(a), _truth(b))
+        return differ if predicate else ~differ
     if predicate >= 6 and (a.dtype is boolean or min(a.low, b.low) < 0):
         a, b = as_unsigned(a), as_unsigned(b)
     elif is_index(a, b):

@@ -33,7 +33,7 @@ from tilebridge.core.ir import (
 from tilebridge.core.ir.dtypes import boolean, int8, unsigned
 from tilebridge.frontends.triton import boxes, pointers, wrapped_rows
 from tilebridge.frontends.triton.builder import Builder, handles
-from tilebridge.frontends.triton.dots import feeds_only_dots
+from tilebridge.frontends.triton.dots import feeds_dots, feeds_only_dots
 from tilebridge.frontends.triton.mlir import Operation
 from tilebridge.frontends.triton.shapes import reshaped
 from tilebridge.frontends.triton.values import Item, Pointee, Value, Window, flattened
@@ -71,13 +71,14 @@ def _load(builder: Builder, op: Operation, pointer: Value, mask: Expr, other: Ex
     assert pointer.pointee
     root, dtype, axes = pointer.pointee.root, pointer.pointee.dtype, pointer.axes
     name = op.results[0].name or f"{root.name.removesuffix('_ptr') if root else 'loaded'}_{'tile' if axes else 'value'}"
-    zero, is_operand = const(0, dtype), feeds_only_dots(op.results[0])
+    zero, is_operand = const(0, dtype), feeds_dots(op.results[0])
     other = zero if other is None else other
     if op.number("isVolatile"):
         polled = _atomic(builder, AtomicOp.LOAD, pointer, None, mask, Order.RELAXED, Scope.SYSTEM, name)
         return polled.holding(select(mask, polled.expr, other))
     is_plain = is_operand and (other is zero or mask is TRUE)
-    unwrapped = wrapped_rows.unwrapped_box(builder, pointer, mask) if is_plain and builder.may_unwrap else None
+    may_unwrap = is_plain and builder.may_unwrap and feeds_only_dots(op.results[0])
+    unwrapped = wrapped_rows.unwrapped_box(builder, pointer, mask) if may_unwrap else None
     box, spoilt = unwrapped or (boxes.recover(builder, pointer, mask, explain=is_operand), [])
     if box is None:
         buffer, index = builder.parameters.flat(pointer)

@@ -23,6 +23,7 @@ from tilebridge.core.ir import (
     Load,
     Order,
     Parallel,
+    Reduce,
     Space,
     Stmt,
     Store,
@@ -30,7 +31,7 @@ from tilebridge.core.ir import (
     walk,
 )
 from tilebridge.core.ir.foreign import Foreign
-from tilebridge.core.passes.streams import gathered
+from tilebridge.core.passes.streams import gathered, is_load
 
 
 def _filling(stmt: Stmt | None) -> Store | None:
@@ -157,6 +158,21 @@ class _Body:
                 self._rename(store.buffer, old)
                 return
 
+    def start_early(self, place: int) -> None:
+        """Moves a load into shared memory ahead of the arithmetic in front of it, which it can then run under."""
+        stmt, first = self.slots[place], place
+        if not (stmt and is_load(stmt)):
+            return
+        while first and self._can_overtake(place, first - 1):
+            first -= 1
+        for at, moved in enumerate([stmt, *self.slots[first:place]], first) if first < place else ():
+            self.put(at, moved)
+
+    def _can_overtake(self, place: int, other: int) -> bool:
+        stmt = self.slots[other]
+        is_arithmetic = stmt is None or isinstance(stmt, Reduce) or (_filling(stmt) is not None and not _orders(stmt))
+        return is_arithmetic and not self._clashes(self.uses[place], self.uses[other])
+
     def share_tiles(self) -> None:
         """Has successive pipelines load into the same buffers, since a ring keeps its memory throughout."""
         earlier: list[Copy] = []
@@ -248,6 +264,8 @@ def tidy(body: Body, overlapping: bool, has_dots: bool) -> Body:
         for step in (work.coalesce, work.fuse, work.reuse) if has_dots else (work.coalesce, work.fuse):
             for place in reversed(range(len(statements))):
                 step(place)
+        for place in range(len(statements)):
+            work.start_early(place)
         work.share_tiles()
         return tuple(stmt for stmt in work.slots if stmt)
 
