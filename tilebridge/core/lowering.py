@@ -173,7 +173,7 @@ def _thriftier(context: Context) -> Thrift | None:
         return Thrift(extra_stages=False, staged_loads=False, window=thrift.window)
     lean = Thrift(extra_stages=False, staged_loads=False, window=thrift.window)
     if context.deepest_ring > 1:
-        return dataclasses.replace(lean, fewer_stages=thrift.fewer_stages + 1)
+        return dataclasses.replace(lean, fewer_stages=thrift.fewer_stages + max(context.deepest_ring // 16, 1))
     smaller = [size for size in _WINDOWS if size < min(thrift.window, context.largest_exchange)]
     return dataclasses.replace(lean, window=smaller[0]) if smaller else None
 
