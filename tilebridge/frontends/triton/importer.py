@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tilebridge.core.effects import Mode, accesses
-from tilebridge.core.ir import Body, Gemm, Kernel, Parallel, Program, Var, static, walk
+from tilebridge.core.ir import Body, Expr, For, Gemm, Kernel, Let, Parallel, Program, Stmt, Var, static, walk
 from tilebridge.core.options import Options
 from tilebridge.core.target import Target
 from tilebridge.frontends.triton.builder import Builder
@@ -88,11 +90,28 @@ class Imported:
             parameters.params
         )
         self.needs_device = builder.needs_device
+        self._single_wave = self._blocks_if_few()
+
+    def _blocks_if_few(self) -> Expr | None:
+        """The number of blocks, if each gets a multiprocessor to itself. Its pipelines may then fill shared memory."""
+        assumptions = self.parameters.assumptions
+        is_pipelined = any(isinstance(stmt, For) and stmt.stages for stmt in walk.statements(self.body))
+        if assumptions.is_general or not is_pipelined:
+            return None
+        return assumptions.narrowed(functools.reduce(operator.mul, self.parameters.grid), 1, self.target.usual_units)
 
     def program(self, overlapping: bool) -> Program:
         parameters, body = self.parameters, tidy(self.body, overlapping, self.has_dots)
         rank = max([1, *(axis + 1 for axis, extent in enumerate(parameters.grid) if static(extent) is None)])
         threads = _threads(body, self.warps, self.target)
         grid, blocks = tuple(parameters.grid[:rank]), tuple(parameters.blocks[:rank])
+        if self._single_wave is not None:
+            block = Var.below("block", self._single_wave)
+            rest: Expr = block
+            places: list[Stmt] = []
+            for axis, extent in zip(blocks, grid, strict=True):
+                places.append(Let(axis, rest if axis is blocks[-1] else rest % extent, span=self.span))
+                rest = rest // extent
+            grid, blocks, body = (self._single_wave,), (block,), (*places, *body)
         kernel = Kernel(self.name, grid, blocks, threads, Var.below("thread", threads), body, self.span)
         return Program(self.name, tuple(parameters.params), (kernel,), span=self.span)
