@@ -5,9 +5,8 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Sequence
-from typing import Any
 
-from tilebridge.backends.cuda import bindings
+from tilebridge.backends.cuda import bindings, nvrtc
 from tilebridge.core.errors import InternalError, ResourceError, TargetError, UnsupportedError
 from tilebridge.core.options import Options
 from tilebridge.core.target import Target
@@ -29,32 +28,26 @@ def toolchain() -> str:
 def compile_source(target: Target, source: str, symbols: Sequence[str], options: Options) -> Binary:
     """`symbols` names the kernels of `source`, in order."""
     toolchain()
-    nvrtc = bindings.module("nvrtc")
     extra = [part for flag in options.compile_flags if not _NVCC_ONLY.fullmatch(flag) for part in _singly(flag)]
     # NVRTC's own cache would only repeat ours, and a hit in it reports no resources.
     own = [f"-arch={target.arch}", "-std=c++17", "--no-cache", "-Xptxas=-v"]
     # Only users' own code might want the declarations of textures and the device's runtime, which take 5 ms to read.
     flags = [flag.encode() for flag in (*own, *["-minimal"] * ("tb_extern_" not in source), *extra)]
-    status, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
-    _check(status)
-    try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
-        log = _text(_output(program, "ProgramLog"))
-        if status and extra and (status == nvrtc.nvrtcResult.NVRTC_ERROR_INVALID_OPTION or "Unknown option" in log):
-            raise UnsupportedError(f"{toolchain()} refused the flags {extra}:\n{log}", hint="Check `compile_flags`.")
-        if status and "tb_extern_" in source:
-            hint = "Its source is compiled with no vendor header: see T.call_extern in docs/tilelang.md."
-            raise UnsupportedError(f"{toolchain()} could not compile an external function:\n{_head(log)}", hint=hint)
-        if status:
-            message = f"{toolchain()} could not compile the generated source for {target.arch}:\n{_head(log)}"
-            raise InternalError(message, hint="This is a fault of the compiler. Please report it, with the kernel.")
-        functions = tuple(_report(symbol, log) for symbol in symbols)
-        binary = Binary(_output(program, "CUBIN"), functions, _text(_output(program, "PTX")))
-        for function in functions:
-            check_register_pool(target, function, binary.assembly)
-        return binary
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
+    failure, output, cubin, ptx = nvrtc.run(bindings.module("nvrtc"), source.encode(), flags)
+    log = _text(output)
+    if failure and extra and (failure == "NVRTC_ERROR_INVALID_OPTION" or "Unknown option" in log):
+        raise UnsupportedError(f"{toolchain()} refused the flags {extra}:\n{log}", hint="Check `compile_flags`.")
+    if failure and "tb_extern_" in source:
+        hint = "Its source is compiled with no vendor header: see T.call_extern in docs/tilelang.md."
+        raise UnsupportedError(f"{toolchain()} could not compile an external function:\n{_head(log)}", hint=hint)
+    if failure:
+        message = f"{toolchain()} could not compile the generated source for {target.arch}:\n{_head(log or failure)}"
+        raise InternalError(message, hint="This is a fault of the compiler. Please report it, with the kernel.")
+    functions = tuple(_report(symbol, log) for symbol in symbols)
+    binary = Binary(cubin, functions, _text(ptx))
+    for function in functions:
+        check_register_pool(target, function, binary.assembly)
+    return binary
 
 
 def _singly(flag: str) -> list[str]:
@@ -80,20 +73,6 @@ def check_register_pool(target: Target, function: Function, ptx: str) -> None:
             f"but {toolchain()} gave it {function.registers}",
             hint="Remove any register limit from `compile_flags`, or set TL_DISABLE_WARP_SPECIALIZED.",
         )
-
-
-def _check(status: Any) -> None:
-    if status:
-        raise InternalError(f"NVRTC failed with {status.name}")
-
-
-def _output(program: Any, kind: str) -> bytes:
-    nvrtc = bindings.module("nvrtc")
-    status, size = getattr(nvrtc, f"nvrtcGet{kind}Size")(program)
-    _check(status)
-    buffer = bytearray(size)
-    _check(*getattr(nvrtc, f"nvrtcGet{kind}")(program, buffer))
-    return bytes(buffer)
 
 
 def _text(output: bytes) -> str:
