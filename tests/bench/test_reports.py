@@ -163,3 +163,8 @@ def test_compare_minds_new_failures_and_spills_but_not_missing_workloads(command
     assert [command("compare", *pair).exit_code for pair in (([lean], [fat]), ([fat], [lean]))] == [1, 0]
     with pytest.raises(ArgumentError, match="no workload in common"):
         command("compare", old, [lean])
+
+
+def test_files_of_one_machine_join_unless_they_repeat_a_workload():
+    found = results.runs([[result("a", [1])], [result("b", [1])], [result("a", [2])]])
+    assert [[each.name for each in run.results] for run in found] == [["a", "b"], ["a"]]

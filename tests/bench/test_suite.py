@@ -168,3 +168,9 @@ def test_a_plugin_adds_workloads(tmp_path, monkeypatch):
 def test_a_mistake_gets_a_message(bench, arguments, message):
     status, text = bench(*arguments)
     assert (status, message in text) == (1, True), text
+
+
+def test_on_a_device_a_cold_compile_runs_to_its_first_result():
+    (found,) = run_suite(Settings("^compile-layers", ["cpu"], quick=True))
+    (timing,) = found.best
+    assert not found.failures and timing.memory > 0 and "the binary was ready after" in timing.remark

@@ -37,7 +37,7 @@ class Timing:
     remark: str = ""
     static: dict[str, int] = field(default_factory=dict)
     """Figures from the compiler, such as registers."""
-    memory: int = 0
+    memory: float = 0
     """For a compilation: the bytes by which its process grew, at the peak."""
 
     def __post_init__(self) -> None:
@@ -141,7 +141,7 @@ def worst_first(results: Iterable[Result]) -> list[Row]:
 
 
 class Run(NamedTuple):
-    """The results of one file on one kind of machine."""
+    """Results from one kind of machine, with each workload at most once."""
 
     label: str
     machine: Mapping[str, str]
@@ -155,7 +155,11 @@ def runs(files: Sequence[Sequence[Result]]) -> list[Run]:
         for result in results:
             groups.setdefault(frozenset(result.machine.items()), []).append(result)
         for group in groups.values():
-            machine = group[0].machine
+            machine, names = group[0].machine, {result.name for result in group}
+            same = (run for run in found if run.machine == machine)
+            if joined := next((run for run in same if names.isdisjoint(each.name for each in run.results)), None):
+                joined.results.extend(group)
+                continue
             target, execution = machine.get("target", "no target"), machine.get("execution", HARDWARE)
             label = f"{target} on {machine.get('device')}" if execution == HARDWARE else f"{target}, {execution}"
             label += ", quick sizes" * (machine.get("sizes") == "quick")
@@ -220,7 +224,6 @@ def _result(entry: dict[str, Any]) -> Result:
 Record = TypeVar("Record", Result, Timing)
 _KINDS: dict[str, type | tuple[type, ...]] = {
     "bool": bool,
-    "int": int,
     "str": str,
     "float": (int, float),
     "list": list,
