@@ -26,7 +26,7 @@ from tilebridge.core.passes.context import Context
 from tilebridge.core.passes.divergence import varies
 
 
-def _region(buffer: Buffer, indices: Sequence[Expr], loop: Parallel, context: Context) -> Region | None:
+def box_of(buffer: Buffer, indices: Sequence[Expr], loop: Parallel, context: Context) -> Region | None:
     """The box that the indices cover, if its axes are the loop's, in order."""
     left = [var for var in loop.vars if var.high]
     origin, extents = [], []
@@ -53,7 +53,7 @@ def as_copy(atomic: Atomic, loop: Parallel, context: Context) -> Copy | str:
     load = value.args[0] if is_op(value, Op.CAST) else value
     if not isinstance(load, Load) or load.buffer.space not in (Space.SHARED, Space.FRAGMENT):
         return "its values are not a tile in shared memory"
-    source, dest = _region(load.buffer, load.args, loop, context), _region(atomic.buffer, atomic.indices, loop, context)
+    source, dest = box_of(load.buffer, load.args, loop, context), box_of(atomic.buffer, atomic.indices, loop, context)
     if source is None or dest is None:
         return "it does not combine one box with another of the same shape"
     return Copy(source, dest, span=atomic.span)
