@@ -34,6 +34,33 @@ def test_a_reducer_counts_each_element_once(launch):
     assert (out == np.array([x.sum(1), x.sum(1) + 48]) * [1, 1, 0]).all() and least[0] == x.min() + 7
 
 
+def test_a_reducer_gathers_its_updates_in_registers(launch):
+    @T.prim_func
+    def kernel(X: T.Tensor((2, 8192), "float32"), Products: T.Tensor((2, 2), "float32"), Rows: T.Tensor((3,), "int32")):
+        with T.Kernel(1):
+            x = T.alloc_fragment((2, 256), "float32")
+            products, rows = T.alloc_reducer((2, 2), "float32"), T.alloc_reducer(3, "int32")
+            T.clear(products)
+            T.fill(rows, 5)
+            for k in range(32):
+                T.copy(X[0, 256 * k], x)
+                for a, b in T.grid(2, 2):
+                    for j in T.Parallel(256):
+                        products[a, b] += x[a, j] * x[b, j]
+                for i, j in T.Parallel(4, 40):
+                    if i < 3 and j < k:
+                        rows[i] += i
+            T.finalize_reducer(products, Products)
+            T.finalize_reducer(rows, Rows)
+
+    # Added one at a time, each of these ones would be lost beside the first product.
+    x = np.ones((2, 8192), np.float32)
+    x[0, 0] = 4096
+    launch(kernel, x, products := np.zeros((2, 2), np.float32), rows := np.zeros(3, np.int32))
+    np.testing.assert_allclose(products, x.astype(float) @ x.T, atol=64, rtol=0)
+    assert (rows == 5 + 496 * np.arange(3)).all()
+
+
 @pytest.mark.parametrize(("threads", "axis"), [((8, 4), 0), ((4, 16), 1), ((64, 2), 0), ((5, 3), 1)])
 def test_an_all_reduce_over_one_axis_of_the_threads(launch, threads, axis):
     @T.prim_func

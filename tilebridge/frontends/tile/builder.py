@@ -67,6 +67,8 @@ class Launch:
     """What a load outside a tensor gives, where that is not 0."""
     random: tuple[Tile, Tile] | None = None
     all_reducer: object = None
+    reducers: dict[ir.Buffer, ir.Expr] = field(default_factory=dict)
+    """Each with its identity."""
     sources: list[str] = field(default_factory=list)
     """For `T.call_extern`."""
 

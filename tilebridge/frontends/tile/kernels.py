@@ -12,6 +12,7 @@ from tilebridge.frontends.tile import values
 from tilebridge.frontends.tile.builder import Launch, Role, current
 from tilebridge.frontends.tile.grid_sync import split
 from tilebridge.frontends.tile.packing import by_atomics
+from tilebridge.frontends.tile.partials import with_partials
 from tilebridge.frontends.tile.positions import here, invalid, unsupported
 from tilebridge.frontends.tile.values import Value
 
@@ -76,6 +77,7 @@ class Kernel:
             launch, builder.launch = builder.kernel("T.Kernel"), None
             name = self.name or (f"{builder.name}_{len(builder.kernels)}" if builder.kernels else builder.name)
             body = walk.transform(builder.close(), by_atomics)
+            body = with_partials(body, launch.reducers, launch.threads) if launch.reducers else body
             kernel = ir.Kernel(
                 name, self.grid, launch.blocks, launch.threads, launch.thread, body, self.span, launch.band
             )

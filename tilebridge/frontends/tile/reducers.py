@@ -60,7 +60,7 @@ class Reducer(Tile):
         super().write(indices, value)
 
     def contribute(self, indices: Indices, value: object) -> None:
-        self.touch()
+        self.touch().reducers[self.buffer] = self.identity
         current().emit(ir.Atomic(self.op, self.buffer, indices, (values.convert(value, self.buffer.dtype),)))
 
 
