@@ -171,6 +171,6 @@ def test_a_mistake_gets_a_message(bench, arguments, message):
 
 
 def test_on_a_device_a_cold_compile_runs_to_its_first_result():
-    (found,) = run_suite(Settings("^compile-layers", ["cpu"], quick=True))
+    (found,) = run_suite(Settings("^compile-layers", ["cpu"]))
     (timing,) = found.best
     assert not found.failures and timing.memory > 0 and "the binary was ready after" in timing.remark

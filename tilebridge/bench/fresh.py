@@ -34,7 +34,7 @@ class Task(NamedTuple):
     workload: str
     settings: Settings
     source: Any = None
-    """For a target that cannot run here: a tile factory and its arguments, or the calls of Triton kernels."""
+    """To stop at the binary: a tile factory and its arguments, or the calls of Triton kernels."""
 
 
 def _import_package(name: str) -> None:
@@ -168,14 +168,19 @@ class Times(NamedTuple):
 
 
 class Sample:
+    """Its methods are called in order."""
+
+    stage: Stage | None
+    build: Step
+    launch: Callable[[], Any]
+    finish: Step
+
     def __init__(self, task: Task) -> None:
         self.task = task
         _import_compiler(task)
 
     def prepare(self) -> None:
         task = self.task
-        self.build: Step
-        self.launch: Callable[[], Any]
         self.stage, self.finish = (None, tuple) if task.source else _stage(task)
         if self.stage is None:
             self.build, self.launch = _compilation(task), tuple

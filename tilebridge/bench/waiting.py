@@ -50,7 +50,8 @@ def measure(
 
 def _task(workload: Workload, contender: str, configs: Sequence[Config], site: Site, settings: Settings) -> fresh.Task:
     task = fresh.Task(workload.clock, contender, site.destination.target.name, workload.name, settings)
-    if site.timed:
+    # A launch needs PyTorch, whose import in each process would be most of a quick run.
+    if workload.clock == "autotune" or (site.timed and not settings.quick):
         return task
     if contender in (OURS, TILELANG):
         return task._replace(source=(languages.locate(workload.kernel), {**workload.sizes, **configs[0]}))
@@ -84,8 +85,10 @@ class _Sample:
             if not self.error and name == "open":
                 self.worker.open(fresh.Sample, self.task)
                 self.importing = time.perf_counter() - start
+            elif not self.error and name == "time":
+                self.times = self.worker.time()
             elif not self.error:
-                self.times = getattr(self.worker, name)() or vars(self).get("times")
+                getattr(self.worker, name)()
         except WorkerError as error:
             self.error = error.message
 

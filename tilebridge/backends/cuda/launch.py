@@ -137,7 +137,7 @@ class _Launcher:
 
         def prepare(stream: int, _owned: object = owned) -> Callable[[], int]:
             config = _CONFIG.pack(*grid, entry.threads, 1, 1, entry.shared_bytes, stream, 0, 0)
-            queue = functools.partial(_launch_kernel(), config, self.function, table, None)
+            queue: Callable[[], int] = functools.partial(_launch_kernel(), config, self.function, table, None)
             return remember(by_stream, stream, queue, 64)
 
         def launch(stream: int) -> None:
