@@ -1,4 +1,4 @@
-"""Layouts that no matrix plan fixes are seeded so that fragments stay in their threads."""
+"""Layouts are chosen so that tiles stay where they are."""
 
 import numpy as np
 
@@ -44,3 +44,21 @@ def test_a_loop_that_also_stores_keeps_its_replicas_in_registers(run):
     run(compiled, x, sums := np.zeros(2, np.int32), y := np.zeros_like(x))
     assert (sums == x.sum(1) + 1).all() and (y == x - sums[:, None]).all()
     assert "passes through shared memory" not in compiled.explain()
+
+
+def test_an_operand_with_a_view_is_read_in_place_where_no_copy_fits():
+    @T.prim_func
+    def kernel(B: T.Tensor((256, 256), "float16"), C: T.Tensor((64, 256), "float32"), Word: T.Tensor((1,), "int32")):
+        with T.Kernel(1):
+            a, b = T.alloc_shared((64, 256), "float16"), T.alloc_shared((256, 256), "float16")
+            c = T.alloc_fragment((64, 256), "float32")
+            T.copy(B[0, 0], a)
+            T.copy(B, b)
+            T.gemm(a, b, c, clear_accum=True)
+            T.copy(c, C)
+            Word[0] = T.view(b, (256, 128), "int32")[9, 5]
+
+    b = np.random.default_rng(0).integers(-2, 3, (256, 256)).astype(np.float16)
+    c, word = np.zeros((64, 256), np.float32), np.zeros(1, np.int32)
+    tilebridge.compile(kernel, target="sim:cuda:sm_90a")(b, c, word)
+    assert (c == b[:64].astype(np.float32) @ b).all() and word[0] == b.view(np.int32)[9, 5]

@@ -44,8 +44,7 @@ def choose_gemms(kernel: Kernel, context: Context) -> Kernel:
     def change(stmt: Stmt) -> Body | None:
         if not isinstance(stmt, Gemm):
             return None
-        misplaced = [name for name in "ab" if getattr(stmt, name).buffer in viewed]
-        return _Planner(stmt, context).planned(by_rows, misplaced)
+        return _Planner(stmt, viewed, context).planned(by_rows)
 
     body = walk.transform(kernel.body, change)
     for buffer in walk.buffers(body) if gemms else _read_across(body):
@@ -66,18 +65,26 @@ def _read_across(body: Body) -> list[Buffer]:
 
 
 class _Planner:
-    def __init__(self, gemm: Gemm, context: Context) -> None:
+    def __init__(self, gemm: Gemm, viewed: set[Buffer], context: Context) -> None:
+        """A buffer that has views keeps its plain layout. It is copied, unless there is no room for that."""
         self.gemm = gemm
+        self.viewed = viewed
         self.context = context
         self.before: list[Stmt] = []
         self.after: list[Stmt] = []
 
-    def planned(self, by_rows: bool, misplaced: list[str]) -> Body:
+    def planned(self, by_rows: bool) -> Body:
         gemm = self.gemm
         for name in "ab":
-            space = getattr(gemm, name).buffer.space
-            in_registers = name == "a" and space is Space.FRAGMENT and not gemm.transpose_a
-            if name in misplaced or not (space is Space.SHARED or in_registers):
+            buffer = getattr(gemm, name).buffer
+            if buffer.space is Space.SHARED:
+                stays = buffer not in self.viewed or not self.context.thrift.staged_loads
+                self.context.has_staged_loads |= not stays
+            else:
+                stays = (
+                    name == "a" and buffer.space is Space.FRAGMENT and not (gemm.transpose_a or buffer in self.viewed)
+                )
+            if not stays:
                 self._relocate(name, Space.SHARED)
         plan, refusals = self._plan(by_rows)
         if self.gemm.a.buffer.space is Space.FRAGMENT and plan.a is None:
@@ -97,6 +104,8 @@ class _Planner:
         refusals: list[str] = []
         for unit in self.context.machine.matrix_units:
             plan = unit.plan(self.gemm, self.context.threads, by_rows)
+            if not isinstance(plan, str) and not self.viewed.isdisjoint(plan.shared):
+                plan = f"no {plan.summary}: an operand has a view, and there is no room for a copy of it"
             if not isinstance(plan, str):
                 return plan, refusals
             refusals.append(plan)
