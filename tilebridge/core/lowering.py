@@ -44,15 +44,16 @@ from tilebridge.core.passes.order_blocks import order_blocks
 from tilebridge.core.passes.order_gemms import order_gemms
 from tilebridge.core.passes.overlap_gemms import overlap_gemms
 from tilebridge.core.passes.place_barriers import place_barriers
+from tilebridge.core.passes.place_tiles import place_tiles
 from tilebridge.core.passes.place_waits import place_waits
 from tilebridge.core.passes.roles.concurrent import passes_for
 from tilebridge.core.passes.roles.merge import merge_roles
 from tilebridge.core.passes.settle_masks import settle_masks
 from tilebridge.core.passes.shuffles import legalise_shuffles, shuffle_through_memory
+from tilebridge.core.passes.size_block import size_block
 from tilebridge.core.passes.specialise import specialise
 from tilebridge.core.passes.stage_loads import stage_loads
 from tilebridge.core.passes.take_turns import take_turns
-from tilebridge.core.passes.widen_block import widen_block
 from tilebridge.core.target import Machine
 
 Observer = Callable[[str, Kernel, float], None]
@@ -64,13 +65,14 @@ _BUILT_IN = {
     Phase.TILE: (
         merge_roles,
         specialise,
-        widen_block,
+        size_block,
         canonicalise,
         check_convergence,
         shuffle_through_memory,
         settle_masks,
     ),
     Phase.SCHEDULE: (
+        place_tiles,
         stage_loads,
         choose_gemms,
         form_rings,

@@ -10,8 +10,10 @@ from tilebridge.backends.cuda.instructions import Wgmma
 from tilebridge.backends.cuda.ptx import hidden_zero, inline
 from tilebridge.backends.cuda.reconverge import Rejoin
 from tilebridge.core import ir
-from tilebridge.core.cfamily import Printer, Term, binary, call, string_literal, symbol, verbatim
+from tilebridge.core.cfamily import Printer, Term, binary, call, literal, string_literal, symbol, verbatim
+from tilebridge.core.ir import walk
 from tilebridge.core.ir.dtypes import uint32
+from tilebridge.core.ir.foreign import Foreign
 from tilebridge.core.options import Options
 from tilebridge.core.target import Target
 
@@ -23,6 +25,8 @@ _VECTORS = {1: "u8", 2: "u16", 4: "u32", 8: "uint2", 16: "uint4"}
 class CudaPrinter(Printer):
     marks_lines = False
     """Whether profilers are to show the user's source lines."""
+    shared_start: int | None = None
+    """The address of shared memory, where it is taken as known. The kernel checks it."""
 
     def _statement(self, stmt: ir.Stmt) -> None:
         if self.marks_lines and stmt.span:
@@ -44,9 +48,15 @@ class CudaPrinter(Printer):
         return "__shfl_sync(0xffffffffu, threadIdx.x / 32, 0)"
 
     def declare_shared_memory(self) -> str:
-        return f"extern __shared__ __align__(1024) u8 {self.shared_memory}[];"
+        declaration = f"extern __shared__ __align__(1024) u8 {self.shared_memory}[];"
+        check = (
+            f' if ((u32)__cvta_generic_to_shared({self.shared_memory}) != {self.shared_start}) asm volatile("trap;");'
+        )
+        return declaration if self.shared_start is None else declaration + check
 
     def shared_origin(self, buffer: ir.Buffer) -> Term:
+        if self.shared_start is not None:
+            return literal(self.shared_start + self.shared_offset(buffer), uint32)
         body = f"{self.declare_shared_memory()}\nreturn __cvta_generic_to_shared({self.shared_memory});"
         start, offset = self.dialect.define("shared_start", (), (), uint32, body), self.shared_offset(buffer)
         return binary(start, "+", offset) if offset else start
@@ -104,6 +114,17 @@ class CudaPrinter(Printer):
         self.run(verbatim(f"__assertfail({message}, {place}, {line}, {kernel}, 1)"))
 
 
+def _known_start(kernel: ir.ThreadKernel, target: Target, lowered: ir.Lowered) -> int | None:
+    """Dynamic shared memory follows the reserved part, unless imported code has some of its own.
+
+    Constant descriptors cost one move each. Computed ones may be hoisted, until they overflow the uniform registers.
+    """
+    everything = [stmt for each in lowered.kernels for stmt in walk.statements(each.body)]
+    multiplies = any(isinstance(s, ir.Issue) and isinstance(s.instruction, Wgmma) for s in walk.statements(kernel.body))
+    imports = any(isinstance(stmt, Foreign) and stmt.definitions for stmt in everything)
+    return target.reserved_shared_bytes if multiplies and not imports else None
+
+
 def emit(target: Target, lowered: ir.Lowered, options: Options) -> str:
     """One source file, with a function named by `symbol` for each kernel."""
     dialect = CudaDialect(target, options)
@@ -112,5 +133,6 @@ def emit(target: Target, lowered: ir.Lowered, options: Options) -> str:
         adapted = chains.in_chains(renewal.with_renewals(pairs.in_pairs(kernel, target)))
         printer = CudaPrinter(dialect, adapted, target.lanes, lowered.guards.overlapping)
         printer.marks_lines = "-lineinfo" in options.compile_flags
+        printer.shared_start = _known_start(kernel, target, lowered)
         functions.append(printer.function(symbol(position, kernel)))
     return dialect.source(functions)

@@ -85,7 +85,10 @@ def _spare_stages(kernel: Kernel, streams: list[Stream], context: Context) -> in
     has_own_staging = any(
         isinstance(stmt, Copy) and stmt.source.buffer in shared for stmt in walk.statements(kernel.body)
     )
-    room = occupancy.shared_share(resident, context) - used - _SLACK_BYTES - (0 if has_own_staging else _STAGING_BYTES)
+    whole = occupancy.shared_share(resident, context) - used - _SLACK_BYTES
+    # A slot stays held until the next GEMM is issued, so a third is worth more than a staged store.
+    third = stage if max(slots.values()) == _FEWEST_STAGES else 0
+    room = max(whole - (0 if has_own_staging else _STAGING_BYTES), min(whole, third))
     pipelines = [stream.loop for stream in streams if stream.loop]
     return max(min(room // stage, max(map(_useful_stages, pipelines)) - max(slots.values())), 0)
 

@@ -50,7 +50,7 @@ def stage_loads(kernel: Kernel, context: Context) -> Kernel:
     streams = {stream.copy for stream in find_streams(_staged(kernel, copies), context)}
     context.notes[:] = notes
     copies = {key: copy for key, copy in copies.items() if copy in streams}
-    context.has_staged_loads = bool(copies)
+    context.has_staged_loads |= bool(copies)
     return _staged(kernel, copies)
 
 
