@@ -197,7 +197,18 @@ from tilebridge.frontends.tile.threads import (
     warp_reduce_sum,
 )
 from tilebridge.frontends.tile.values import Value as PrimExpr
-from tilebridge.frontends.tile.vectors import abs2, add2, extract_lane, fma2, max2, min2, mul2, reinterpret, sub2
+from tilebridge.frontends.tile.vectors import (
+    Broadcast,
+    abs2,
+    add2,
+    extract_lane,
+    fma2,
+    max2,
+    min2,
+    mul2,
+    reinterpret,
+    sub2,
+)
 from tilebridge.frontends.tile.votes import (
     all_sync,
     any_sync,

@@ -251,3 +251,13 @@ def test_a_scalar_may_hide_a_tensor_for_the_rest_of_an_iteration(launch):
 
     launch(kernel, np.int32([1, 2, 3]), out := np.zeros(3, np.int32))
     assert out.tolist() == [2, 4, 6]
+
+
+def test_a_broadcast_fills_a_slice(launch):
+    @T.prim_func
+    def kernel(X: T.Tensor((8,), "int32")):
+        with T.Kernel(1, threads=1):
+            X[0:4] = T.Broadcast(X[1] + 10, 4)
+
+    launch(kernel, x := np.arange(8, dtype=np.int32))
+    assert x.tolist() == [11] * 4 + [4, 5, 6, 7]

@@ -47,6 +47,10 @@ add2, sub2, mul2, fma2 = lanewise(operator.add), lanewise(operator.sub), lanewis
 max2, min2, abs2 = lanewise(scalars.max), lanewise(scalars.min), lanewise(scalars.abs)
 
 
+def Broadcast(value: object, lanes: object) -> Vector:
+    return Vector((snapshot(values.as_value(value)),) * values.static(lanes, "the number of lanes"))
+
+
 @dataclass(frozen=True)
 class VectorType:
     """Calling it makes a vector of its lanes' values, or of one value for all."""
