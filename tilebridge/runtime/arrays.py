@@ -164,15 +164,21 @@ def stored_dtype(name: str) -> DType | None:
     return DTYPES.get("uint8" if name in ("float4_e2m1fn_x2", "float8_e8m0fnu") else name)
 
 
+@functools.lru_cache(maxsize=1024)
+def _numpy_layout(dtype: np.dtype[Any], steps: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
+    """The dtype's name, which NumPy takes microseconds to make, and the strides in elements."""
+    if not dtype.isnative or any(step % (dtype.itemsize or 1) for step in steps):
+        raise BufferError("its bytes are swapped, or its strides are not whole elements")
+    return dtype.name, tuple(step // (dtype.itemsize or 1) for step in steps)
+
+
 def describe(value: Any) -> View:
     """Raises TypeError for what is no array, and BufferError for an array whose memory a kernel cannot use."""
     if isinstance(value, DeviceArray):
         return value.view()
     if isinstance(value, np.ndarray):
-        if not value.dtype.isnative or any(stride % (value.itemsize or 1) for stride in value.strides):
-            raise BufferError("its bytes are swapped, or its strides are not whole elements")
-        strides = tuple(stride // (value.itemsize or 1) for stride in value.strides)
-        return View(value, value.ctypes.data, value.dtype.name, value.shape, strides, HOST, value.flags.writeable)
+        name, strides = _numpy_layout(value.dtype, value.strides)
+        return View(value, value.ctypes.data, name, value.shape, strides, HOST, value.flags.writeable)
     if not hasattr(value, "__dlpack_device__"):
         raise TypeError(f"a {type(value).__name__} is no NumPy, PyTorch or DLPack array")
     try:
@@ -295,7 +301,7 @@ def preserved(values: Sequence[Any]) -> Iterator[Callable[[], None]]:
     """Gives a function that puts the arrays' content back, and calls it at the end."""
     steps: list[Callable[[], object]] = []
     for value in values:
-        if is_torch(value):
+        if is_torch(value) and not value.is_cpu:
             # Through its storage, so that neither autograd nor inference mode sees a change.
             start, size = value.storage_offset(), footprint(value.shape, value.stride())
             live = value.untyped_storage()[start * value.itemsize : (start + size) * value.itemsize]

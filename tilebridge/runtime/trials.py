@@ -14,6 +14,7 @@ import functools
 import math
 import statistics
 import sys
+import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -33,6 +34,8 @@ from tilebridge.runtime.variants import SimulatedVariant
 
 _FIRST_RUNS = 3
 _ROUNDS = 10
+_FLUSH = 0.1
+"""The least milliseconds of flushing a cache."""
 _MOST_RUNS = 1000
 _MOST_OPINIONS = 4
 _SAMPLES = 1 << 14
@@ -125,6 +128,8 @@ class Search:
         self.inputs: list[Any] | None = None
         self.expected: list[Any] | None = None
         self.reference_latency: float | None = None
+        self.overhead = math.inf
+        """The milliseconds that each run spends outside the kernel, on restoring inputs and flushing the cache."""
         self.opinions: list[tuple[list[Any], list[Trial]]] = []
         """With no reference: each distinct result, and the candidates that gave it."""
 
@@ -241,7 +246,10 @@ class Search:
             if rules.reference and self.reference_latency is None:
                 reference = functools.partial(rules.reference, *arrays.for_reference(stage.inputs))
                 self.reference_latency = min(stage.time(reference, _FIRST_RUNS))
+            start = time.perf_counter()
             trial.latency = min(stage.time(functools.partial(kernel, *stage.inputs), _FIRST_RUNS))
+            each = 1e3 * (time.perf_counter() - start) / _FIRST_RUNS
+            self.overhead = min(self.overhead, max(each - trial.latency, _FLUSH))
 
     def race(self, trials: Sequence[Trial]) -> None:
         """The qualified take turns. Each round drops those too far behind, by a margin that narrows as runs add up."""
@@ -259,9 +267,8 @@ class Search:
                         trial.latency = statistics.median(runs or [trial.latency])
 
     def _round(self, kernel: JITKernel, latency: float, warmup: float) -> list[float]:
-        # Each run also pays for flushing the cache, about 0.1 ms.
-        unheeded = min(int(warmup / (latency + 0.1)), _MOST_RUNS)
-        count = math.ceil(min(int(self.rules.rep / (latency + 0.1)), _MOST_RUNS) / _ROUNDS)
+        unheeded = min(int(warmup / (latency + self.overhead)), _MOST_RUNS)
+        count = math.ceil(min(int(self.rules.rep / (latency + self.overhead)), _MOST_RUNS) / _ROUNDS)
         if not count:
             return []
         with self._staged(kernel) as stage:
