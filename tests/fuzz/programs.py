@@ -43,6 +43,7 @@ def _write(writer):
 
 def _return_early(writer):
     """Whole blocks leave before further tile operations, or some threads before further per-thread code."""
+    writer.may_return = True
     with scope(writer):
         tile = operand(writer)
         writer.line("t = T.get_thread_binding()")

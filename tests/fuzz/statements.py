@@ -21,7 +21,7 @@ def several(writer, count):
         nested = (branch, loop, pipeline) if writer.depth < _DEEPEST - 1 else ()
         own = () if writer.has_roles else (per_thread, per_thread)
         writer.pick(*simple, *own, several_stores, *nested)(writer)
-        if not writer.depth and writer.chance(3):
+        if not writer.depth and not writer.may_return and writer.chance(3):
             writer.line("T.sync_grid()")
 
 

@@ -79,7 +79,7 @@ class Writer:
         """The variables of the loops around, with their extents."""
         self.tiles, self.parameters, self.sizes, self.kinds = [], [], set(), set()
         self.allocations, self.lines = [], []
-        self.depth, self.has_roles = 0, False
+        self.depth, self.has_roles, self.may_return = 0, False, False
         self._numbers = itertools.count()
 
     def pick(self, *choices):
