@@ -328,6 +328,22 @@ def test_a_loop_that_only_reads_what_came_before_holds_no_barrier():
     assert len(barriers) == 1 and barriers[0] in kernel.body
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "for k in T.serial(8):\n    for i in T.Parallel(256):\n        Y[k, i] *= 2",
+        "for k in T.serial(4):\n    for i in T.Parallel(64):\n        Y[0, k * 64 + i] += X[k, i]",
+        'S = T.alloc_shared((16, 64), "float32")\nfor k in T.serial(8):\n'
+        "    S[(k * 128 + t) // 64, (k * 128 + t) % 64] = X[k, t]\nT.copy(S, Y[0, 0])",
+    ],
+    ids=["rows in place", "runs in place", "indices cut from one number"],
+)
+def test_iterations_at_separate_cells_need_no_barrier(body):
+    variant = harness.check(source("\n" + body), "sim:cuda:sm_80").variant
+    (kernel,) = variant.compiler.lower(variant.target, variant.guards).kernels
+    assert all(stmt in kernel.body for stmt in walk.statements(kernel.body) if isinstance(stmt, Barrier))
+
+
 def test_the_points_of_one_thread_take_turns_in_its_own_slot(target, run):
     body = """
         slot = T.alloc_shared((128,), "float32")

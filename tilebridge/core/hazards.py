@@ -64,7 +64,8 @@ class Touch:
         return dataclasses.replace(self, indices=anywhere, ranging=frozenset(), agent=Agent())
 
     def renamed(self, values: Mapping[Var, Expr]) -> Touch:
-        """The touch at other values of some variables, which may be any in their ranges."""
+        """The touch at other values of some variables, which may be any in their ranges. Its own points stay."""
+        values = {var: value for var, value in values.items() if var not in self.agent.points}
         if all(index is None or index.free.isdisjoint(values) for index in self.indices):
             return self
         change = walk.Substitution(values)
@@ -154,7 +155,14 @@ def collide(earlier: Touch, later: Touch) -> bool:
 def _apart(earlier: Touch, later: Touch, given: dict[Var, Expr]) -> bool:
     """Whether the cells provably differ, when the later one's variables are as given or else anything."""
     change = walk.Substitution({**{var: Var.like(var.name, var) for var in later.ranging}, **given})
-    return any(
-        a is not None and b is not None and a.equals(change(b)) is FALSE
-        for a, b in zip(earlier.indices, later.indices, strict=True)
-    )
+    pairs = [*zip(earlier.indices, later.indices, strict=True), (_offset(earlier), _offset(later))]
+    return any(a is not None and b is not None and a.equals(change(b)) is FALSE for a, b in pairs)
+
+
+def _offset(touch: Touch) -> Expr | None:
+    """Of a shared cell, in row-major order. It joins again the indices that a source has cut from one number."""
+    terms = [
+        index * stride for index, stride in zip(touch.indices, touch.buffer.strides, strict=True) if index is not None
+    ]
+    is_known = touch.buffer.space is Space.SHARED and len(terms) == len(touch.indices) > 1
+    return sum(terms[1:], terms[0]) if is_known else None
