@@ -24,6 +24,7 @@ _SOURCES = {
     "carver.arch.driver": _DEVICES,
     "contrib.nvcc": _DEVICES,
     "cuda.intrinsics": "tilebridge.layout",
+    "cuda.intrinsics.layout.mma_layout": "tilebridge.layout",
     "engine.param": _PROGRAMS,
     "env": _DEVICES,
     "intrinsics": "tilebridge.layout",

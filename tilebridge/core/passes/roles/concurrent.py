@@ -25,7 +25,7 @@ from tilebridge.core.passes.roles.split import Obstacle, split
 from tilebridge.core.passes.roles.turns import holds
 from tilebridge.core.passes.specialise import specialise
 
-_FOR_WHOLE_BLOCKS = frozenset(("merge_roles", "specialise", "size_block", "widen_block", "order_blocks")) | {
+_FOR_WHOLE_BLOCKS = frozenset(("merge_roles", "specialise", "size_block", "order_blocks")) | {
     "fold_atomics",
     "reserve_ranges",
     "gather_atomics",

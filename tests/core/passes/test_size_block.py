@@ -49,3 +49,35 @@ def test_the_threads_of_a_product(rows, columns, threads, extra, expected):
     kernel(a, b, c := np.zeros((rows, columns), np.float32), count := np.zeros(1, np.int32))
     assert (c == a.astype(np.float32) @ b).all() and count[0] == (threads if extra else 0)
     assert f": {expected} threads," in kernel.explain()
+
+
+@pytest.mark.parametrize(("blocks", "expected"), [(8, 256), (600, 64)])
+def test_idle_threads_make_room_for_other_blocks(blocks, expected):
+    @T.prim_func
+    def kernel(X: T.Tensor((blocks, 48), "int32")):
+        with T.Kernel(blocks, threads=256) as row:
+            cells = T.alloc_shared((48,), "int32")
+            T.copy(X[row, :], cells)
+            T.cumsum(cells)
+            T.copy(cells, X[row, :])
+
+    compiled, x = tilebridge.compile(kernel, target="sim:cuda:sm_90a"), np.ones((blocks, 48), np.int32)
+    compiled(x)
+    assert (x == np.arange(1, 49)).all() and f": {expected} threads," in compiled.explain()
+
+
+def test_reduced_rows_stay_in_one_group():
+    @T.prim_func
+    def kernel(A: T.Tensor((64, 16), "float16"), Sums: T.Tensor((528, 64), "float32")):
+        with T.Kernel(528, threads=256) as block:
+            a, c = T.alloc_shared((64, 16), "float16"), T.alloc_fragment((64, 64), "float32")
+            sums = T.alloc_fragment((64,), "float32")
+            if block < 2:
+                T.copy(A, a)
+                T.gemm(a, a, c, transpose_B=True, clear_accum=True)
+                T.reduce_sum(c, sums)
+                T.copy(sums, Sums[block, :])
+
+    a, compiled = np.tri(64, 16, dtype=np.float16), tilebridge.compile(kernel, target="sim:cuda:sm_90a")
+    compiled(a, sums := np.zeros((528, 64), np.float32))
+    assert (sums[:2] == (a.astype(np.float32) @ a.T).sum(1)).all() and ": 128 threads," in compiled.explain()
