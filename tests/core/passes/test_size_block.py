@@ -26,7 +26,7 @@ def product(rows, columns, threads, extra=None):
                 T.atomic_add(Count[0], 1)
             elif extra == "id":
                 for i in T.Parallel(1):
-                    Count[i] = threads + T.get_thread_binding() // threads
+                    Count[i] = threads + T.get_thread_binding()
 
     return kernel
 
