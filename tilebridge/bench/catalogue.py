@@ -61,7 +61,10 @@ def split_gemm(name: str, m: int, n: int, k: int, configs: Sequence[Config]) -> 
         lambda: [_normal(m, k), _normal(k, n), torch.empty(m, n)],
         lambda a, b, _: a.float() @ b.float(),
         configs,
-        triton=[{"tile": (64, 64, 128), "warps": 4, "stages": 3, "splits": 8}],
+        triton=[
+            {"tile": (64, 64, 128), "warps": 4, "stages": 3, "splits": 8},
+            {"tile": (128, 128, 64), "warps": 8, "stages": 4, "splits": 32},
+        ],
         libraries={"cuBLAS": lambda a, b, _: a @ b},
         flops=2 * m * n * k,
         start=0,
