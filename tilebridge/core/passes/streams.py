@@ -3,7 +3,8 @@
 A stream is a copy that fills a whole shared buffer from a tensor that the kernel never writes, at a place that can be
 computed without the kernel's other work. Every other access to the buffer follows a stream in the same body, so the
 buffer carries nothing from one filling to the next. A gather, which is a parallel loop that does nothing but fill the
-buffer with loaded elements and zeros, can be a stream too.
+buffer with loaded elements and zeros, can be a stream too. So can a load that meets these conditions only within its
+own loop. No producer can take either, but the block's own threads can run them some iterations ahead.
 """
 
 from __future__ import annotations
@@ -14,7 +15,9 @@ from dataclasses import dataclass
 from tilebridge.core.copy_engines import BulkEngine, BulkPlan
 from tilebridge.core.effects import accesses, own_accesses
 from tilebridge.core.ir import (
+    TILE_STATEMENTS,
     TRUE,
+    Assert,
     Body,
     Buffer,
     Copy,
@@ -38,6 +41,8 @@ from tilebridge.core.ir.scheduled import RingOp
 from tilebridge.core.passes.context import Context
 from tilebridge.core.passes.divergence import exits
 
+_SELF_CONTAINED = (*TILE_STATEMENTS, Let, Store, If, For, Assert)
+
 
 @dataclass(frozen=True)
 class Stream:
@@ -47,8 +52,12 @@ class Stream:
     """The later statements of the same body that use what it loads."""
     loop: For | None
     """The nearest pipelined loop around it."""
+    confined: str | None = None
+    """Why it cannot start before its loop does."""
 
     def plan(self, engine: BulkEngine, context: Context) -> BulkPlan | str:
+        if self.confined:
+            return f"not loaded by a producer: {self.confined}"
         return engine.plan(self.copy, context) if isinstance(self.copy, Copy) else "no bulk load: it is a gather"
 
 
@@ -77,10 +86,10 @@ def gathered(stmt: Stmt) -> Buffer | None:
 
 
 class _Finder:
-    def __init__(self, kernel: Kernel, context: Context, gathers: bool) -> None:
+    def __init__(self, scope: Body, context: Context, gathers: bool) -> None:
         self.context = context
         self.gathers = gathers
-        self.written = context.effects(*kernel.body).writes
+        self.written = context.effects(*scope).writes
         self.unforeseeable: set[Var] = {context.thread}
         self.found: dict[Buffer, list[Stream]] = collections.defaultdict(list)
 
@@ -108,15 +117,26 @@ class _Finder:
             if not (foreseeable and isinstance(stmt, Let | For)):
                 self.unforeseeable.update(walk.bound(stmt))
             if isinstance(stmt, Copy | Parallel) and (buffer := self._filled(stmt, loop)):
-                if obstacle := self._obstacle(stmt, foreseeable):
+                obstacle = self._obstacle(stmt, foreseeable)
+                if obstacle and not (self.gathers and loop and self._runs_ahead_within(loop, stmt)):
                     self.refuse(stmt, loop, obstacle)
                 else:
                     users = self._users(buffer, body[place + 1 :], loop)
-                    self.found[buffer].append(Stream(stmt, buffer, users, loop))
+                    self.found[buffer].append(Stream(stmt, buffer, users, loop, obstacle))
             steady = isinstance(stmt, If) or (isinstance(stmt, For) and not exits(stmt.body))
             pipelined = stmt if isinstance(stmt, For) and stmt.stages is not None else loop
             for inner in walk.bodies(stmt):
                 self.visit(inner, pipelined, foreseeable and steady)
+
+    def _runs_ahead_within(self, loop: For, copy: Copy | Parallel) -> bool:
+        """Whatever precedes the loop is done by then. What it waits for might not be, so it must wait for nothing."""
+        if copy not in loop.body or not all(isinstance(stmt, _SELF_CONTAINED) for stmt in walk.statements(loop.body)):
+            return False
+        inner = _Finder((loop,), self.context, gathers=True)
+        for stmt in loop.body[: loop.body.index(copy)]:
+            if not (isinstance(stmt, Let) and inner._is_foreseeable(stmt.value)):
+                inner.unforeseeable.update(walk.bound(stmt))
+        return inner._obstacle(copy, foreseeable=True) is None
 
     def _filled(self, stmt: Stmt, loop: For | None) -> Buffer | None:
         if isinstance(stmt, Copy):
@@ -138,7 +158,8 @@ class _Finder:
 
 
 def find_streams(kernel: Kernel, context: Context, gathers: bool = False) -> list[Stream]:
-    finder = _Finder(kernel, context, gathers)
+    """With `gathers`, also those that only the block's own threads can run ahead."""
+    finder = _Finder(kernel.body, context, gathers)
     finder.visit(kernel.body, None, not exits(kernel.body))
     touching: dict[Buffer, set[Stmt]] = collections.defaultdict(set)
     viewed = set()
