@@ -255,17 +255,20 @@ class Group:
         *outer, along = site.counters
         vector, lane = loops.counter("vector", (along.high + 1) // site.width), Var.below("lane", site.width)
         first, each = (walk.Substitution({along: vector * site.width + at}) for at in (ZERO, lane))
-        mask = each(site.mask)
+        mask, counters = each(site.mask), [*outer, vector]
         if lane not in mask.free:
-            body = tuple(access(first, site.width, mask))
-        else:
-            whole = throughout(mask, [lane], site.width)
-            assert whole is not None
-            edge = loops.unrolled([lane], access(each, 1, mask), self.span)
-            body = (
-                edge if whole is FALSE else (If(whole, tuple(access(first, site.width, TRUE)), edge, span=self.span),)
-            )
-        self._each([*outer, vector], body)
+            self._each(counters, access(first, site.width, mask))
+            return
+        # One test decides for all the vectors that it cannot tell apart, such as those of a column.
+        ragged = all_of(part for part in conjuncts(mask) if lane in part.free)
+        even = all_of(part for part in conjuncts(mask) if lane not in part.free)
+        whole = throughout(ragged, [lane], site.width)
+        assert whole is not None
+        alike = [counter for counter in counters if counter not in whole.free]
+        edge = loops.unrolled([*alike, lane], access(each, 1, mask), self.span)
+        vectors = loops.unrolled(alike, access(first, site.width, even), self.span)
+        body = edge if whole is FALSE else (If(whole, vectors, edge, span=self.span),)
+        self._each([counter for counter in counters if counter in whole.free], body)
 
     def _transfer(self, site: _Site, registers: Buffer, store: bool) -> None:
         def move(place: walk.Substitution, width: int, mask: Expr) -> Body:
