@@ -234,3 +234,45 @@ def test_a_pipeline_reads_nothing_that_a_mask_leaves_out(launch, normal):
     (a, b, bias), c = (normal(*shape, dtype=np.float16) for shape in ((64, 128), (128, 64), (80,))), normal(64, 64)
     launch(biased_by_step, (1,), a, b, c, bias, 40)
     check(c, product(a + np.pad(bias, (0, 48)), b))
+
+
+@triton.jit
+def chain(x, w, rounds):
+    """Each round reads what the one before has written."""
+    i, step = tl.arange(0, 64), tl.arange(0, 32)
+    for _ in range(rounds):
+        total = tl.zeros((64, 64), tl.float32)
+        for start in range(0, 64, 32):
+            at = start + step
+            total = tl.dot(tl.load(x + i[:, None] * 64 + at), tl.load(w + at[:, None] * 64 + i), total)
+        tl.store(x + i[:, None] * 64 + i, total)
+
+
+def test_a_loop_prefetches_what_only_the_code_around_it_writes(launch, normal, target):
+    x, w = normal(64, 64, dtype=np.float16), np.roll(np.eye(64, dtype=np.float16), 5, 1)
+    wanted = np.roll(x, 15, 1)
+    explanation = launch(chain, (1,), x, w, 3).explain()
+    check(x, wanted)
+    assert "cuda" not in target or "iterations ahead" in explanation
+
+
+@triton.jit
+def through_addresses(x, out, offsets, described: tl.constexpr):
+    source, i = (x.to(tl.int64) + tl.load(offsets)).to(tl.pointer_type(tl.float32)), tl.arange(0, 32)
+    pitch = tl.load(offsets + 1)
+    if described:
+        tile = tl.make_tensor_descriptor(source, [32, 32], [pitch, 1], [32, 32]).load([0, 0])
+    else:
+        tile = tl.load(tl.multiple_of(source + i[:, None] * pitch + i, [16, 16]))
+    tl.store(out + i[:, None] * 32 + i, tile)
+
+
+@pytest.mark.parametrize("described", [False, True])
+def test_alignment_that_is_promised_of_loaded_addresses_is_used_and_checked(normal, described):
+    x, out = normal(33, 40), normal(32, 32)
+    launch = tilebridge.from_triton(through_addresses, "sim:cuda:sm_90a")[(1,)]
+    assert "memory is loaded 16 bytes" in launch(x, out, np.int32([16, 40]), described).explain()
+    check(out, x[:32, 4:36])
+    for offsets in ([4, 40], [16, 39]):
+        with pytest.raises(tilebridge.TileError, match="less aligned"):
+            launch(x, out, np.int32(offsets), described)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from tilebridge.core.errors import Span
 from tilebridge.core.ir import INDEX, ONE, ZERO, Buffer, DType, Expr, Space, Var, cast, const, dtypes
 from tilebridge.core.ir.buffers import UNBOUNDED
+from tilebridge.core.ir.linear import combine, terms_of
 from tilebridge.core.ir.program import LARGEST_SIZE
 from tilebridge.frontends.triton.assumptions import Assumptions
 from tilebridge.frontends.triton.values import Pointee, Value
@@ -176,11 +177,19 @@ class Parameters:
         dtype, root, index = dtype or pointer.pointee.dtype, pointer.pointee.root, pointer.expr
         if root is None:
             self._include(self.memory)
-            return self.view(self.memory, dtype, (UNBOUNDED,), (ONE,)), (index - MEMORY_START) // dtype.bytes
+            return self.view(self.memory, dtype, (UNBOUNDED,), (ONE,)), _in_elements(index - MEMORY_START, dtype.bytes)
         if not bounded or (index.low < 0 and not self._starts_allocation(root)):
             return self.view(root, dtype, (UNBOUNDED,), (ONE,)), index
         extent = root.shape[0] * root.dtype.bytes // dtype.bytes
         return root if dtype is root.dtype else self.view(root, dtype, (extent,), (ONE,)), index
+
+
+def _in_elements(offset: Expr, size: int) -> Expr:
+    """Term by term. The range of a loaded address is too wide for the algebra to do so, but its sum does not wrap."""
+    terms, constant = terms_of(offset)
+    whole = [(term, factor // size) for term, factor in terms.items() if factor % size == 0]
+    rest = combine(((term, factor) for term, factor in terms.items() if factor % size), constant % size)
+    return combine(whole, constant // size) + rest // size
 
 
 def signed(dtype: DType) -> DType:

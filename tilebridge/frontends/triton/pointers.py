@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
+import re
 from collections.abc import Collection, Sequence
 
-from tilebridge.core.ir import INDEX, ZERO, Expr, all_of, bitcast, cast
+from tilebridge.core.ir import INDEX, ZERO, Assert, Expr, all_of, bitcast, cast
 from tilebridge.core.ir.dtypes import boolean, int32
+from tilebridge.core.ir.linear import coefficient
 from tilebridge.frontends.triton.builder import Builder, handles
 from tilebridge.frontends.triton.mlir import Operation
 from tilebridge.frontends.triton.values import Pointee, Value, Window
 
 PAD_WITH_NAN = 2
+_VECTOR_BYTES = 16
 
 
 def alike(builder: Builder, values: Sequence[Value]) -> list[Value]:
@@ -27,7 +31,26 @@ def advanced(pointer: Value, count: Expr) -> Value:
 
 @handles("tt.addptr")
 def _add(builder: Builder, op: Operation, pointer: Value, offset: Value) -> Value:
-    return advanced(pointer, builder.integers.exact(offset.expr))
+    moved = advanced(pointer, builder.integers.exact(offset.expr))
+    assert moved.pointee
+    hinted = re.findall(r"\d+", op.attributes.get("tt.divisibility", "").partition(":")[0])
+    if moved.pointee.root or not hinted:
+        return moved
+    size = moved.pointee.dtype.bytes
+    for axis, promise in zip(reversed(moved.axes), itertools.cycle(reversed(hinted))):
+        if int(promise) % _VECTOR_BYTES == 0 and coefficient(moved.expr, axis) == size:
+            start = moved.holding(moved.expr - axis * size)
+            return moved.holding(_multiple(builder, start, _VECTOR_BYTES, "tl.multiple_of") + axis * size)
+    return moved
+
+
+def _multiple(builder: Builder, value: Value, divisor: int, whose: str) -> Expr:
+    """An equal index that is evidently a multiple. Only data can tell if it is, so the device checks."""
+    if value.expr.divisor % divisor == 0:
+        return value.expr
+    check = Assert((value.expr % divisor).equals(0), f"an address is less aligned than {whose} says")
+    builder.parallel([axis for axis in value.axes if axis in value.expr.free], [check])
+    return value.expr // divisor * divisor
 
 
 @handles("tt.bitcast", "arith.bitcast")
@@ -63,7 +86,14 @@ def descriptor(parts: Sequence[Value], block: tuple[int, ...], pads_with_nan: bo
 
 @handles("tt.make_tensor_descriptor")
 def _descriptor(builder: Builder, op: Operation, *parts: Value) -> Window:
-    return descriptor(parts, op.type.block or (), op.number("padding") == PAD_WITH_NAN)
+    """Its base and its outer strides are multiples of 16 bytes by Triton's rules."""
+    block, (base, *numbers) = op.type.block or (), parts
+    assert base.pointee
+    if base.pointee.root is None:
+        unit, whose = _VECTOR_BYTES // base.pointee.dtype.bytes, "a tensor descriptor"
+        numbers[len(block) : -1] = [Value(_multiple(builder, each, unit, whose)) for each in numbers[len(block) : -1]]
+        base = base.holding(_multiple(builder, base, _VECTOR_BYTES, whose))
+    return descriptor((base, *numbers), block, op.number("padding") == PAD_WITH_NAN)
 
 
 @handles("tt.advance")
