@@ -56,6 +56,8 @@ def _import_compiler(task: Task) -> None:
     if task.contender in (BRIDGED, TRITON):
         for module in ("torch", "triton.compiler.code_generator", "triton.experimental.gluon"):
             importlib.import_module(module)
+    if task.contender == TILELANG:
+        importlib.import_module("tilelang.language")
     if task.contender == BRIDGED:
         _import_package("tilebridge.frontends.triton")
     if task.contender == TRITON:
