@@ -60,3 +60,18 @@ def test_a_product_feeds_the_next_from_registers(run, transposed):
     s = np.tril(a.astype(np.float32) @ a)
     assert (c == (s.T if transposed else s) @ a).all()
     assert ("stays in registers" in tilebridge.compile(kernel, target="sim:cuda:sm_90a").explain()) != transposed
+
+
+def test_a_pipelined_loop_may_spread_a_scalar_tensor(run):
+    @T.prim_func
+    def kernel(A: T.Tensor((), "float32"), C: T.Tensor((4, 64), "float32")):
+        with T.Kernel(1):
+            tile = T.alloc_shared((1,), "float32")
+            for k in T.Pipelined(4, num_stages=2):
+                for i in T.Parallel(1):
+                    tile[i] = A[()]
+                for i in T.Parallel(64):
+                    C[k, i] = tile[0]
+
+    run(tilebridge.compile(kernel), np.array(3, np.float32), c := np.zeros((4, 64), np.float32))
+    assert (c == 3).all()

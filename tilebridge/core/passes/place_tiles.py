@@ -65,7 +65,7 @@ def _as_load(loop: Stmt, context: Context) -> Copy | None:
     if not isinstance(load := store.value, Load):
         return None
     source, dest = box_of(load.buffer, load.args, loop, context), box_of(store.buffer, store.indices, loop, context)
-    if source is None or dest is None or not dest.is_whole or source.extents[-1] == 1:
+    if source is None or dest is None or not dest.is_whole or source.extents[-1:] in ((), (1,)):
         return None
     return copy if is_load(copy := Copy(source, dest, span=loop.span)) else None
 
