@@ -162,11 +162,14 @@ def test_limits(launch):
     assert_array_equal(out, [65504, -128, -np.inf, np.nan, float(np.float16(0.1))])
 
 
-def test_a_cast_sees_the_bits_that_a_narrow_shift_pushed_out(elementwise):
+def test_a_widening_cast_sees_a_narrow_result_before_it_wraps(elementwise):
     x = np.array([0x0FFF, 0x8001, 7], np.uint16)
     wide = x.astype(np.uint32)
     assert_array_equal(elementwise(lambda a: T.cast(a << 20, "uint32"), "uint32", x), wide << 20)
     assert_array_equal(elementwise(lambda a: (a << 8 | a >> 4).astype("uint32"), "uint32", x), wide << 8 | wide >> 4)
+    assert_array_equal(elementwise(lambda a: T.cast(a + a, "uint32"), "uint32", x), 2 * wide)
+    assert_array_equal(elementwise(lambda a: T.cast(a * a, "uint32"), "uint32", x), wide * wide)
+    assert_array_equal(elementwise(lambda a: T.cast(a - T.uint16(8), "float32"), "float32", x), x - 8.0)
 
     @T.macro
     def named(a):

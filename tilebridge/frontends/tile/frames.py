@@ -122,7 +122,7 @@ class Frame:
             value = value.value
         elif isinstance(value, Value) and (isinstance(value, Element) or value.expr.reads_memory):
             value = Value(value.pinned(name), value.is_index)  # It is a number now, and no longer names a place.
-        elif isinstance(value, values.Shifted):
+        elif isinstance(value, values.Narrow):
             value = +value  # A name holds only the bits of its dtype.
         return self.bind(name, value)
 

@@ -28,7 +28,7 @@ def with_partials(
     code: list[ir.Stmt] = []
     for outer in body:
         parts = list(_partials(outer, identities, threads, counters))
-        stores = {part.atomic: (part.update(),) for part in parts}
+        stores: dict[ir.Stmt, ir.Body] = {part.atomic: (part.update(),) for part in parts}
         (stmt,) = walk.transform([outer], stores.get)
         if not isinstance(stmt, ir.Parallel):
             around = {*counters, *walk.bound(stmt)}

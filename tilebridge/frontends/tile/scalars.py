@@ -164,7 +164,7 @@ def Not(a: object) -> Value:
 def cast(value: object, dtype: Any, round: str = "", sat: bool = True, rbits: object = None) -> Any:
     if round not in ("", "rn") or not sat or rbits is not None:
         raise unsupported(f"T.cast does not support round={round!r}, sat={sat}", "It rounds to nearest and saturates.")
-    if isinstance(value, values.Shifted) and getattr(dtype, "lanes", 1) == 1:
+    if isinstance(value, values.Narrow) and getattr(dtype, "lanes", 1) == 1:
         return value.astype(dtype)
     return dtype(value) if getattr(dtype, "lanes", 1) > 1 else dtypes.dtype(dtype)(value)
 

@@ -21,6 +21,7 @@ from tilebridge.frontends.tile.positions import invalid
 
 Number: TypeAlias = bool | int | float
 
+_MAY_WRAP = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.SHL})
 _BIT_OPS = frozenset({Op.AND, Op.OR, Op.XOR, Op.SHL, Op.SHR})
 _KEEP_BOOL = frozenset({Op.AND, Op.OR, Op.XOR, Op.EQ, Op.NE})
 
@@ -148,8 +149,8 @@ class Coded(Value):
         return self._dtype
 
 
-class Shifted(Value):
-    """A narrow integer computed from a left shift. As in C, a cast sees the bits that were shifted past its top."""
+class Narrow(Value):
+    """A result of fewer than 32 bits that may have wrapped. As in C, a cast that widens it sees what it was before."""
 
     __slots__ = ("wide",)
 
@@ -159,7 +160,7 @@ class Shifted(Value):
 
     def astype(self, dtype: object) -> Value:
         kind = dtypes.dtype(dtype)
-        return kind(self.wide if kind.stored.is_integer and kind.bits > self.stored.bits else self)
+        return kind(self.wide if kind.stored.is_float or kind.bits > self.stored.bits else self)
 
 
 def pattern(value: object, dtype: dtypes.dtype) -> ir.Expr:
@@ -308,10 +309,10 @@ def binary(op: Op, a: object, b: object) -> Value:
     if op not in _KEEP_BOOL:
         left, right = _counted(left), _counted(right)
     result = ir.apply(op, left, right)
-    if result.dtype.is_integer and result.dtype.bits < 32 and (op is Op.SHL or Shifted in (type(a), type(b))):
+    if result.dtype.is_integer and result.dtype.bits < 32 and (op in _MAY_WRAP or Narrow in (type(a), type(b))):
         pairs = ((a, left), (b, right))
-        wide = [item.wide if isinstance(item, Shifted) else Value(ir.cast(own, int32)) for item, own in pairs]
-        return Shifted(result, binary(op, *wide))
+        wide = [item.wide if isinstance(item, Narrow) else Value(ir.cast(own, int32)) for item, own in pairs]
+        return Narrow(result, binary(op, *wide))
     return Value(result, is_index)
 
 
