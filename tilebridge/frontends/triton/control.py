@@ -273,6 +273,8 @@ def _for(builder: Builder, op: Operation, low: Value, high: Value, stride: Value
         builder, block.arguments[1:], starts, counter, lambda items: run_block(builder, block, [index, *items])
     )
     stages = op.number("tt.num_stages", builder.stages) if _loads_tiles(body) else None
+    if stages == 2 and any(map(gathered, body)):
+        stages = 3  # Threads that load for themselves start only once their product is issued, and so need a slot more.
     builder.emit(For(counter, trips, tuple(body), stages=stages))
     return regrouped([each.read(builder, maximum(trips, 0)) for each in carried], starts)
 
