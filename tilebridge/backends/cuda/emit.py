@@ -35,7 +35,8 @@ class CudaPrinter(Printer):
 
     def heading(self, symbol: str, parameters: Sequence[str]) -> str:
         bounds = ", ".join(str(bound) for bound in (self.kernel.threads, self.kernel.resident_blocks) if bound)
-        return f'extern "C" __global__ void __launch_bounds__({bounds})\n{symbol}({", ".join(parameters)})'
+        cluster = f" __cluster_dims__({self.kernel.cluster})" * (self.kernel.cluster > 1)
+        return f'extern "C" __global__ void __launch_bounds__({bounds}){cluster}\n{symbol}({", ".join(parameters)})'
 
     def thread_index(self) -> str:
         return "threadIdx.x"
@@ -117,12 +118,14 @@ class CudaPrinter(Printer):
 def _known_start(kernel: ir.ThreadKernel, target: Target, lowered: ir.Lowered) -> int | None:
     """Dynamic shared memory follows the reserved part, unless imported code has some of its own.
 
+    In a cluster, an address also holds the block's rank.
+
     Constant descriptors cost one move each. Computed ones may be hoisted, until they overflow the uniform registers.
     """
     everything = [stmt for each in lowered.kernels for stmt in walk.statements(each.body)]
     multiplies = any(isinstance(s, ir.Issue) and isinstance(s.instruction, Wgmma) for s in walk.statements(kernel.body))
     imports = any(isinstance(stmt, Foreign) and stmt.definitions for stmt in everything)
-    return target.reserved_shared_bytes if multiplies and not imports else None
+    return target.reserved_shared_bytes if multiplies and not imports and kernel.cluster == 1 else None
 
 
 def emit(target: Target, lowered: ir.Lowered, options: Options) -> str:

@@ -118,6 +118,8 @@ class TensorLoad(Instruction):
 
     rank: int
     eviction: Eviction = Eviction.NORMAL
+    multicast: int = 0
+    """With a bit for each of some blocks of the cluster: all get the box, and count its bytes, at the same offsets."""
 
 
 @dataclass(frozen=True)
@@ -186,6 +188,16 @@ class MbarrierInit(Instruction):
 @dataclass(frozen=True)
 class MbarrierArrive(Instruction):
     """`mbarrier.arrive.shared::cta.b64`. Operand: the mbarrier."""
+
+
+@dataclass(frozen=True)
+class MbarrierArriveIn(Instruction):
+    """`mapa` and `mbarrier.arrive.shared::cluster.b64`. Operands: the mbarrier, and a block's rank in the cluster."""
+
+
+@dataclass(frozen=True)
+class ClusterSync(Instruction):
+    """`barrier.cluster.arrive` and `barrier.cluster.wait`, for all threads of the cluster that have not exited."""
 
 
 @dataclass(frozen=True)

@@ -111,7 +111,8 @@ def _copy_text(op: Instruction, first: object) -> str | None:
             return _evicting(mnemonic, f"[$1], [$0], {op.size}", op.eviction, operation)
         case isa.TensorLoad():
             operands = f"[$0], [$1, {_coordinates(3, op.rank)}], [$2]"
-            return _evicting(f"cp.async.bulk.tensor.{op.rank}d.{_INWARDS}", operands, op.eviction)
+            spread, mask = (".multicast::cluster", f", {op.multicast}") if op.multicast else ("", "")
+            return _evicting(f"cp.async.bulk.tensor.{op.rank}d.{_INWARDS}{spread}", operands + mask, op.eviction)
         case isa.TensorStore():
             start, operation = ("cp.reduce", f".{op.reduce.value}") if op.reduce else ("cp", "")
             mnemonic = f"{start}.async.bulk.tensor.{op.rank}d.global.shared::cta{operation}.bulk_group"
@@ -133,6 +134,10 @@ def _mbarrier_text(op: Instruction) -> str | None:
             return "mbarrier.init.shared::cta.b64 [$0], $1;"
         case isa.MbarrierArrive():
             return "mbarrier.arrive.shared::cta.b64 _, [$0];"
+        case isa.MbarrierArriveIn():
+            return "{.reg .b32 a; mapa.shared::cluster.u32 a, $0, $1; mbarrier.arrive.shared::cluster.b64 _, [a];}"
+        case isa.ClusterSync():
+            return "barrier.cluster.arrive; barrier.cluster.wait;"
         case isa.MbarrierExpect():
             return "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;"
         case isa.MbarrierWait():

@@ -104,6 +104,8 @@ class ThreadKernel:
     shared_bytes: int = 0
     resident_blocks: int | None = None
     """The registers must leave room for this many blocks on a multiprocessor; None leaves that open."""
+    cluster: int = 1
+    """This many consecutive blocks run at once, and can reach each other's shared memory. It divides the 1D grid."""
     span: Span | None = None
 
 
