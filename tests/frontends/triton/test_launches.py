@@ -211,3 +211,24 @@ def test_atomics_reach_what_lies_before_their_pointer(device):
     counts = torch.zeros(64, dtype=torch.int32, device=device)
     tilebridge.from_triton(count_from_before, device)[(64,)](keys, counts[10:])
     assert counts.tolist() == torch.bincount(keys + 7, minlength=64).tolist()
+
+
+@triton.jit
+def scaled_copy(x, y, n, step, factor):
+    i = tl.program_id(0) * 64 + tl.arange(0, 64)
+    tl.store(y + i, tl.load(x + i, i < n) * factor + (i * step < 0), i < n)
+    tl.store(y + i, tl.load(y + i, i < n) + tl.load(x + i, i < n), i < n)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_launches_that_differ_in_addresses_and_numbers_share_only_what_holds_for_both(device):
+    ours, kept = tilebridge.from_triton(scaled_copy, SIM if device == "cpu" else None), []
+    calls = [(32, 16, False), (112, 32, False), (112, 1 << 29, False), (48, 16, True), (80, 48, False), (2, 18, False)]
+    for factor, (n, step, in_place) in enumerate(calls):
+        x, y = torch.rand(128, device=device), torch.zeros(128, device=device)
+        kept += x, y
+        first = x * (factor + 0.5) + (torch.arange(128, dtype=torch.int32, device=device) * step < 0)
+        y = x if in_place else y
+        wanted = torch.cat([(first + (first if in_place else x))[:n], y[n:]])
+        ours[(triton.cdiv(n, 64),)](x, y, n, step, factor + 0.5)
+        torch.testing.assert_close(y, wanted)

@@ -134,7 +134,7 @@ class Layout:
         for path, leaf in zip(self.paths, self.leaves, strict=True):
             value = follow(arguments, path)
             if not leaf.is_pointer:
-                numbers.append(float(value) if leaf.dtype.is_float else leaf.dtype.wrap(int(value)))
+                numbers.append(leaf.number(value))
                 continue
             try:
                 address, start, end, *_ = allocations[len(numbers)] = allocation_of(value)

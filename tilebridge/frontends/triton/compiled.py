@@ -11,6 +11,7 @@ import math
 import operator
 import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -20,7 +21,7 @@ from tilebridge.core.ir import Buffer, Guards, SizeFacts
 from tilebridge.core.ir.program import LARGEST_SIZE
 from tilebridge.core.target import Target
 from tilebridge.frontends.triton import mlir, ttir
-from tilebridge.frontends.triton.arguments import Allocation, Layout, follow
+from tilebridge.frontends.triton.arguments import Allocation, Layout, allocation_of, follow
 from tilebridge.frontends.triton.parameters import (
     MEMORY_START,
     Parameters,
@@ -51,6 +52,33 @@ class Bound(NamedTuple):
     launch: Launch
     stream: Callable[[], int]
     compiled: Compiled
+    sibling: Sibling | None = None
+
+
+@dataclass(frozen=True)
+class Sibling:
+    """Binds launches with the same coarse facts and sizes of tensors, but other addresses and numbers."""
+
+    bound: Bound
+    choice: Choice
+    variant: Variant
+    numbers: Sequence[Any]
+    pointers: Sequence[tuple[int, int, int, int]]
+    """The position of each among the numbers and among the arguments, and its bytes before and from there on."""
+    scalars: Sequence[tuple[int, int, Callable[[Any], Any]]]
+
+    def bind(self, arguments: Sequence[Any], grid: Sequence[int]) -> Bound | None:
+        numbers, spans = [*self.numbers[:-3], *(*grid, 1, 1)[:3]], []
+        for at, position, before, after in self.pointers:
+            address = numbers[at] = arguments[position].data_ptr()
+            spans.append((address - before, address + after, at))
+        for at, position, number in self.scalars:
+            numbers[at] = number(arguments[position])
+        choice, variant = self.choice, self.variant
+        if choice.overlaps(spans) or not choice.accepts(numbers):
+            return None
+        assert variant.device
+        return Bound(variant.bind(choice.slots(numbers, variant.device)), self.bound.stream, self.bound.compiled)
 
 
 class Choice:
@@ -81,12 +109,16 @@ class Choice:
             if not own.writable:
                 name = next(each.name for each, place in self.imported.parameters.positions.items() if place == at)
                 raise ArgumentError(f"argument {name!r} is read-only, but the kernel writes to it", self.imported.span)
-        spans = {at: (each.start, each.end) for at, each in allocations.items() if at in self._tensors}
+        return self.overlaps([(each.start, each.end, at) for at, each in allocations.items()])
+
+    def overlaps(self, spans: Sequence[tuple[int, int, int]]) -> list[tuple[int, int]]:
+        """The same, from the start, the end and the position of each."""
         return [
             (at, other)
-            for at in self._written
-            for other, (start, end) in spans.items()
-            if at != other and spans[at][0] < end and start < spans[at][1]
+            for low, high, at in spans
+            if at in self._written
+            for start, end, other in spans
+            if low < end and start < high and at != other and other in self._tensors
         ]
 
     def variant(
@@ -236,7 +268,28 @@ class Compiled:
         owners = [] if device.place == HOST else self.layout.owners(arguments)
         launch = arrays.awaited(launch, device) if any(map(arrays.is_foreign, owners)) else launch
         like = next(filter(arrays.is_torch, owners), None)
-        return Bound(launch, arrays.stream_reader(device.place, like), self)
+        bound = Bound(launch, arrays.stream_reader(device.place, like), self)
+        is_plain = min(grid) > 0 and not self.options["launch_cooperative_grid"]
+        return bound._replace(sibling=self._sibling(bound, arguments, numbers, choice, variant) if is_plain else None)
+
+    def _sibling(
+        self, bound: Bound, arguments: Sequence[Any], numbers: Sequence[Any], choice: Choice, variant: Variant
+    ) -> Sibling | None:
+        """There is one where the arguments are numbers and separate PyTorch tensors."""
+        if choice.imported.parameters.aliases or variant.guards.overlapping:
+            return None
+        pointers, scalars, at = [], [], 0
+        for (position, *within), leaf in zip(self.layout.paths, self.layout.leaves, strict=True):
+            assert isinstance(position, int)
+            if within or (leaf.is_pointer and not (arrays.is_torch(arguments[position]) and numbers[at + 1])):
+                return None
+            if leaf.is_pointer:
+                address, start, end, *_ = allocation_of(arguments[position])
+                pointers.append((at, position, address - start, end - address))
+            else:
+                scalars.append((at, position, leaf.number))
+            at += 3 if leaf.is_pointer else 1
+        return Sibling(bound, choice, variant, numbers, pointers, scalars)
 
     @property
     def latest(self) -> JITKernel:

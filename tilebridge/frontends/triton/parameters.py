@@ -33,6 +33,9 @@ class Leaf(NamedTuple):
     is_pointer: bool = False
     specialised: bool = True
 
+    def number(self, value: Any) -> Any:
+        return float(value) if self.dtype.is_float else self.dtype.wrap(int(value))
+
 
 class Facts(NamedTuple):
     low: int

@@ -1,23 +1,32 @@
 """Recognises a launch that repeats an earlier one, in as little Python as will do.
 
 A function with the kernel's own signature looks up a reader by its arguments' types. The reader makes a key of all that
-the launch depends on, and looks that up. Both are generated, so that neither has a loop.
+the launch depends on, and looks that up. Both are generated, so that neither has a loop. Failing that, a coarser key
+may find an earlier launch whose program serves.
 """
 
 from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilebridge.frontends.triton.arguments import allocation_of
-from tilebridge.frontends.triton.compiled import Bound, Compiled
+from tilebridge.frontends.triton.compiled import Bound, Compiled, Sibling
+from tilebridge.frontends.triton.parameters import LARGEST_PLAIN_SIZE, grid_limits
 from tilebridge.runtime import arrays
 from tilebridge.runtime.memo import remember
 
-Reader: TypeAlias = tuple[Callable[..., Hashable], dict[Hashable, Bound]]
+
+class Reader(NamedTuple):
+    read: Callable[..., Hashable]
+    known: dict[Hashable, Bound]
+    classify: Callable[..., Hashable]
+    siblings: dict[Hashable, Sibling]
+
+
 ABSENT = object()
 _MOST_LAUNCHES = 1024
 _bits = struct.Struct("d").pack
@@ -31,16 +40,16 @@ def launch({_}grid, /, {parameters} *{_}extra, **{_}options):
     if {_}type({_}grid) is not {_}tuple or {_}len({_}grid) != 1 or {_}type({_}grid[0]) is not {_}int:
         {_}grid = {_}extents({_}grid)
     try:
-        {_}read, {_}known = {_}readers[({types})]
-        {_}launch, {_}stream, {_}compiled = {_}known[{_}read({_}grid, {_}options, {names})]
+        {_}read, {_}known, {_}classify, {_}siblings = {_}readers[({types})]
+        {_}launch, {_}stream, {_}compiled, {_}sibling = {_}known[{_}read({_}grid, {_}options, {names})]
     except {_}misses:
         {_}launch = None
     if {_}launch is None:
-        {_}launch, {_}stream, {_}compiled = {_}learn({_}grid, {_}options, ({names}))
+        {_}launch, {_}stream, {_}compiled, {_}sibling = {_}learn({_}grid, {_}options, ({names}))
     {_}launch({_}stream())
     return {_}compiled
 """
-_UNFIT = (TypeError, BufferError, RuntimeError)
+_UNFIT = (TypeError, ValueError, BufferError, RuntimeError)
 """Raised by an argument that cannot be a key. Binding it says if it is bad."""
 
 
@@ -66,10 +75,26 @@ def _key_text(name: str, value: object) -> str:
     return f"{'bits' if type(value) is float else 'frozen'}({name})"
 
 
-def _reader(values: Sequence[Any]) -> Reader:
+def _kind_text(name: str, value: object) -> str:
+    """Equal for arguments that have the same type in Triton, the same coarse facts and allocations of one size."""
+    if arrays.is_torch(value):
+        return f"{_key_text(name, value).replace('data_ptr()', 'data_ptr() & 15')}, {name}.device, {name}.is_neg()"
+    if type(value) is int:
+        return f"{name} & 15 if 1 < {name} <= {LARGEST_PLAIN_SIZE} else ({name},)"
+    return "None" if type(value) is float else _key_text(name, value)
+
+
+def _reader(values: Sequence[Any], constant: Sequence[bool]) -> Reader:
     names = [f"a{position}" for position in range(len(values))]
-    key = ", ".join(["grid", "tuple(options.items()) if options else ()", *map(_key_text, names, values)])
-    return eval(f"lambda {', '.join(['grid', 'options', *names])}: ({key})", {"bits": _bits, "frozen": _frozen}), {}
+    head = f"lambda {', '.join(['grid', 'options', *names])}: (tuple(options.items()) if options else (), "
+    scope = {"bits": _bits, "frozen": _frozen, "limits": grid_limits}
+    keys = list(map(_key_text, names, values))
+    kinds = [
+        key if fixed else _kind_text(*pair) for key, fixed, *pair in zip(keys, constant, names, values, strict=True)
+    ]
+    read = eval(f"{head}grid, {', '.join(keys)})", scope)
+    classify = eval(f"{head}len(grid), min(grid) > 0, limits((*grid, 1, 1)[:3]), {', '.join(kinds)})", scope)
+    return Reader(read, {}, classify, {})
 
 
 def launcher(
@@ -85,13 +110,19 @@ def launcher(
     """
 
     def learn(grid: tuple[int, ...], options: Mapping[str, Any], values: Sequence[Any]) -> Bound:
-        bound, types = bind(grid, options, values), tuple(map(type, values))
-        read, known = readers.get(types) or remember(readers, types, _reader(values))
+        types = tuple(map(type, values))
+        reader = readers.get(types) or remember(readers, types, _reader(values, constant))
         try:
-            return remember(known, read(grid, options, *values), bound, _MOST_LAUNCHES)
+            key, kind = reader.read(grid, options, *values), reader.classify(grid, options, *values)
+            sibling = reader.siblings.get(kind)
         except _UNFIT:
-            return bound
+            return bind(grid, options, values)
+        bound = (sibling and sibling.bind(values, grid)) or bind(grid, options, values)
+        if bound.sibling:
+            remember(reader.siblings, kind, bound.sibling, _MOST_LAUNCHES)
+        return remember(reader.known, key, bound, _MOST_LAUNCHES)
 
+    constant = [param.is_constexpr for param in function.params]
     names, prefix = function.arg_names, "_"
     while any(name.startswith(prefix) for name in names):
         prefix += "_"

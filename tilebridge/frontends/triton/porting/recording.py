@@ -94,7 +94,7 @@ def recorded(only: str = "") -> Iterator[dict[object, Record]]:
             record.after, records[function] = flat_copies(compiled, arguments), record
             return None
 
-        return bound._replace(launch=launch)
+        return bound._replace(launch=launch, sibling=None)
 
     with replaced(Compiled, "bind", watched):
         yield records
