@@ -48,7 +48,7 @@ from tilebridge.core.ir.foreign import Foreign
 _ORDERS = {order: order.value for order in Order} | {Order.RELAXED: "monotonic", Order.CONSUME: "acquire"}
 _FAILURE_ORDERS = _ORDERS | {Order.RELEASE: "monotonic", Order.ACQ_REL: "acquire"}
 _FEW = 4
-"""LLVM may unroll a loop of vectors that has at most so many."""
+"""LLVM may unroll a loop of vectors that has at most so many iterations, and a nest of them up to its square."""
 
 _DRIVER = """
 declare i32 @sched_yield()
@@ -162,6 +162,12 @@ def emit(lowered: Lowered) -> str:
     words = "\n".join(f"  %{word.name} = getelementptr i64, ptr %job, i64 {word.value}" for word in Word)
     driver = _DRIVER.format(body=BODY, words=words, cases=" ".join(cases), calls="\n".join(calls))
     return "\n".join([*sorted(declarations), *functions, driver])
+
+
+def _copies(loop: For) -> int:
+    """Of its innermost body, were it unrolled with all the short loops directly within it."""
+    inner = [_copies(stmt) for stmt in loop.body if isinstance(stmt, For) and stmt.extent.high <= _FEW]
+    return loop.extent.high * max(inner, default=1)
 
 
 class _Block:
@@ -285,7 +291,7 @@ class _Block:
         out.start(step)
         if isinstance(stmt, For):
             out.do(f"store {out.binary('add nsw', count, 1)}, ptr {counter}")
-        is_long = isinstance(stmt, For) and stmt.extent.high > _FEW and not stmt.unroll
+        is_long = isinstance(stmt, For) and not stmt.unroll and (stmt.extent.high > _FEW or _copies(stmt) > _FEW**2)
         has_vectors = is_long and any(isinstance(inner, Lanes) for inner in walk.statements(stmt.body))
         out.do(f"br label {test}, !llvm.loop !0" if has_vectors else f"br label {test}")
         out.start(done)
