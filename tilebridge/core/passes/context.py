@@ -65,6 +65,8 @@ class Context:
     extra_stages: int = 0
     workers_barrier: Barrier | None = None
     """Where there are roles: what stands for a barrier of the whole block among the user's threads."""
+    cluster: int = 1
+    """How many blocks run together and share their loads."""
     is_persistent: bool = False
     has_staged_stores: bool = False
     has_staged_loads: bool = False
