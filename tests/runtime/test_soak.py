@@ -1,5 +1,6 @@
 """Many launches and many compiles leave nothing behind."""
 
+import dataclasses
 import gc
 import sys
 import threading
@@ -95,3 +96,18 @@ def test_unloading_spares_running_kernels_and_graphs(monkeypatch):
     load_another()
     graph.replay(), graph.replay()
     assert (x == 3).all()
+
+
+@pytest.mark.gpu
+def test_a_thousand_binaries_leave_few_modules(monkeypatch):
+    monkeypatch.setattr(cache, "enabled", False)
+    x = torch.zeros(100, device="cuda")
+    artifact, before = add_one.with_target("cuda")(100).variant.artifact, sum(map(len, drivers._loaded.values()))
+    for padding in range(1000):
+        kernel = tilebridge.JITKernel(add_one.trace(100), "cuda", add_one.options)
+        binary = dataclasses.replace(artifact.binary, image=artifact.binary.image + bytes(padding))
+        kernel.variant_for(x, x).adopt(dataclasses.replace(artifact, binary=binary))
+        kernel(x, x)
+        if padding % 100 == 0:
+            gc.collect()
+    assert (x == 1000).all() and sum(map(len, drivers._loaded.values())) < before + 200

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from tilebridge.runtime.kernel import JITKernel
 
 
-_MOST_DRAWN = (1 << 22) - 3
+_MOST_DRAWN = (1 << 20) - 3
 """Larger inputs repeat, with this prime as their period: drawing them whole would take longer than timing them."""
 
 
@@ -95,7 +95,10 @@ def _supply(kind: TensorSupplyType, dtype: DType, count: int, random: np.random.
     if kind in (TensorSupplyType.Zero, TensorSupplyType.One):
         return np.full(count, kind is TensorSupplyType.One).astype(dtype.numpy)
     if count > _MOST_DRAWN:
-        return np.resize(_supply(kind, dtype, _MOST_DRAWN, random), count)
+        # As bytes, since NumPy copies the dtypes of ml_dtypes an element at a time.
+        return np.resize(_supply(kind, dtype, _MOST_DRAWN, random).view(np.uint8), count * dtype.bytes).view(
+            dtype.numpy
+        )
     if kind is TensorSupplyType.Integer or not dtype.is_float:
         low, high = (-2, 2) if dtype.is_float else dtype.limits
         return random.integers(max(low, -2), min(high, 2) + 1, count, np.int8).astype(dtype.numpy)
