@@ -120,6 +120,8 @@ class Pieces(NamedTuple):
     lanes: Array
     addresses: Array
     size: int
+    block: int | None = None
+    """A `Threads.peer` of all the lanes. The shared memory, and the signal that they go through, are then its."""
 
 
 @dataclass(frozen=True)
@@ -210,10 +212,13 @@ class Threads(Protocol):
         """Completes each thread's closed groups, but for the latest `pending`."""
 
     def hand_over(self, queue: Queue, lanes: Array, through: Hashable) -> None:
-        """Lets these lanes' unfinished accesses report to the signal named `through`, as well as to their waits."""
+        """Lets the unfinished accesses of lanes of one block report to its signal `through`, as well as to waits."""
 
-    def signal(self, lane: int, key: Hashable) -> Signal:
-        """The signal of this lane's block that `key` names. Its methods take lanes of this `Threads`."""
+    def peer(self, lane: int, rank: int) -> int:
+        """The block of that rank in the lane's cluster, numbered as in `block`."""
+
+    def signal(self, lane: int, key: Hashable, block: int | None = None) -> Signal:
+        """The signal that `key` names, in the lane's block or a peer. Its methods take lanes of this `Threads`."""
 
     def fetch(self, pieces: Pieces, through: Hashable) -> Array:
         """Like `read`, for a unit that bypasses ordinary accesses and reports to the signal named `through`."""
@@ -243,5 +248,7 @@ class Model:
     """For an instruction that blocks: which lanes may `run` now. Must change nothing."""
     stuck: Callable[..., SimulationError] | None = None
     """For an instruction that blocks: the fault to raise for lanes that will never be ready."""
+    meets: bool = False
+    """Whether it first waits until all living threads of the cluster are at such an instruction, and orders them."""
     holds_registers: bool = False
     """Whether it gives its register operands to a queue."""

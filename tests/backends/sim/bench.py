@@ -34,8 +34,8 @@ WIDE = dataclasses.replace(HOPPER, backend="other", arch="wide", lanes=64)
 
 
 class Bench:
-    def __init__(self, threads=32, blocks=1, target=HOPPER):
-        self.threads, self.blocks, self.target = threads, blocks, target
+    def __init__(self, threads=32, blocks=1, target=HOPPER, cluster=1):
+        self.threads, self.blocks, self.target, self.cluster = threads, blocks, target, cluster
         self.t, self.b = Var.below("t", threads), Var.below("b", blocks)
         self.wave = Var.below("wave", -(-threads // target.lanes))
         self.arrays, self.descriptors, self.offsets, self.shared_bytes = {}, [], {}, 0
@@ -80,6 +80,7 @@ class Bench:
             body=flat(body),
             shared=self.offsets,
             shared_bytes=self.shared_bytes,
+            cluster=self.cluster,
         )
 
     def run(self, *body, **settings):

@@ -6,6 +6,7 @@ A kernel takes `faulty`, and gives its bench and body. The statements that the f
 import numpy as np
 import pytest
 
+from tests.backends.cuda.models import cases
 from tests.backends.sim.bench import WIDE, Bench, at, atomic, flat, issue, lines, loop, spin, store
 from tilebridge.backends.cuda import instructions as ptx
 from tilebridge.core.ir import (
@@ -443,6 +444,31 @@ def wgmma(faulty, wrong):
     ]
     finish = [issue(ptx.WgmmaCommit()), uses.get(wrong), issue(ptx.WgmmaWait(0))]
     return bench, [fill, start, at(1, multiply), finish, *uses.values()]
+
+
+@trips(faults.WrongByteCount, named=(1,), wrong="arrival")
+@trips(faults.DataRace, wrong="early")
+@trips(faults.DataRace, named=(1, 4), wrong="start")
+@trips(faults.UseBeforeWait, named=(3,), wrong="end")
+@trips(faults.WrongByteCount, named=(1,), wrong="own bytes")
+@trips(faults.IllegalInstruction, named=(3,), wrong="rank")
+def multicast(faulty, wrong):
+    return cases.multicast_ring(2, 3, faulty and wrong)[:2]
+
+
+@trips(faults.DataRace)
+def block_scope_in_a_cluster(faulty):
+    bench = Bench(1, 2, cluster=2)
+    cell, scope = bench.zeros(1), Scope.BLOCK if faulty else Scope.DEVICE
+    first, second = (at(line, atomic(AtomicOp.ADD, cell, 0, 1, scope=scope)) for line in (1, 2))
+    return bench, [If(bench.b < 1, (first,), (second,))]
+
+
+@trips(faults.DataRace)
+def a_cluster_barrier_orders_only_its_own_blocks(faulty):
+    bench = Bench(1, 4, cluster=2)
+    cells, b = bench.zeros(4), bench.b
+    return bench, [at(1, store(cells, b, 1)), issue(ptx.ClusterSync()), at(2, read(bench, cells, b ^ 1 + faulty))]
 
 
 @pytest.mark.parametrize("seed", [0, 1, 2])

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from tilebridge.backends.sim.ordering import COLUMN_BITS
 from tilebridge.core.ir import Buffer, Scope
 from tilebridge.core.ir.ops import Array
 from tilebridge.plugins.simulation import DataRace, MissingFence, SimulationError, UseBeforeWait
@@ -42,6 +41,8 @@ class Access:
     agents: Array
     offsets: Array
     size: int
+    block: int | None = None
+    """Whose shared memory it is, if not each thread's own."""
     pending: bool = False
     """Whether it lasts until a wait completes it."""
 
@@ -55,7 +56,7 @@ def conflict(batch: Batch, access: Access, piece: int, agent: int, time: int, pe
         return UseBeforeWait(f"{subject} does not wait for an earlier {kind}", batch.span, hint, other)
     if kind.scope and access.kind.scope:
         hint = "Atomics from different blocks need device scope."
-    elif agent >> COLUMN_BITS == access.agents[piece] >> COLUMN_BITS:
+    elif batch.launch.block_of(agent) == batch.launch.block_of(access.agents[piece]):
         hint = "Put a barrier between the two, or make both atomic."
     else:
         hint = "Blocks run in no order. Make both atomic, or order them by a release and an acquire at device scope."

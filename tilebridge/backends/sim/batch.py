@@ -53,6 +53,7 @@ class Batch:
         self.returned = np.zeros(blocks * threads, bool)
         """Whether a thread has left by `Return`. Only those are excused from barriers and shuffles."""
         self.at_barrier = np.zeros(blocks * threads, bool)
+        self.at_cluster_barrier = np.zeros(blocks * threads, bool)
         self.wave_masks = np.zeros(blocks * threads, np.uint64)
         """For a thread at a wave barrier, its mask."""
         self.released = np.zeros(blocks * threads, bool)
@@ -61,7 +62,8 @@ class Batch:
         self.queues = Queues(self)
         self.arrivals: dict[int, list[Callable[[], None]]] = {}
         """Each block's asynchronous writes that are under way."""
-        self.ordering = Ordering(launch.clock, first_block, blocks, threads, _SIGNALS * program.has_instructions)
+        signals = _SIGNALS * program.has_instructions
+        self.ordering = Ordering(launch.clock, first_block, blocks, threads, signals, self.kernel.cluster)
         self.acquires = program.acquires and self.settings.checks
         self._held = program.held if self.settings.checks else set()
         self._registers: dict[Buffer, Registers] = {}
@@ -122,15 +124,15 @@ class Batch:
         return np.asarray(index * buffer.dtype.bytes + start)
 
     def access(
-        self, kind: Kind, buffer: Buffer | None, threads: Array, addresses: Array, size: int
+        self, kind: Kind, buffer: Buffer | None, threads: Array, addresses: Array, size: int, block: int | None = None
     ) -> tuple[Memory, Access]:
-        """Checks the addresses of an access, and counts it."""
+        """Checks the addresses of an access, and counts it. Shared ones lie in `block`, or in each thread's own."""
         memory, start, end = self.window(buffer)
         if kind.scope and buffer is not None and is_widened(buffer):
             start, end = start // size * size, -(-end // size) * size
         shared = memory is self._shared
-        offsets = addresses + self.block[threads] * self._pitch if shared else addresses
-        access = Access(kind, buffer, threads, self.ordering.agent[threads], offsets, size)
+        offsets = addresses + (self.block[threads] if block is None else block) * self._pitch if shared else addresses
+        access = Access(kind, buffer, threads, self.ordering.agent[threads], offsets, size, block)
         if addresses.min() < start or addresses.max() > end - size:
             piece = int(np.argmax((addresses < start) | (addresses > end - size)))
             extent = f"{(end - start) // buffer.dtype.bytes} elements" if buffer else f"{end} bytes"
@@ -172,9 +174,12 @@ class Batch:
         """One piece of an access, for a message."""
         thread, buffer, address = access.threads[piece], access.buffer, int(access.offsets[piece])
         shared = buffer is None or buffer.space is Space.SHARED
-        address -= int(self.block[thread]) * self._pitch * shared
+        owner = int(self.block[thread]) if access.block is None else access.block
+        address -= owner * self._pitch * shared
         place = f"shared address {address}"
         if buffer is not None:
             offset = address - self.window(buffer).start
             place = f"{buffer.name}[{offset // buffer.dtype.bytes}] ({place if shared else f'byte {offset}'})"
+        if shared and owner != self.block[thread]:
+            place += f" in {self.launch.describe_block(self.first_block + owner)}"
         return f"the {access.kind} of {place} by {self.describe(thread)}"

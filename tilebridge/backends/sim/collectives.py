@@ -51,7 +51,8 @@ class Gate:
 def gates(stmt: Stmt, context: Context, grouped: bool) -> list[Gate]:
     """`grouped` says that the statement is inside a `ThreadGroup`."""
     if isinstance(stmt, Issue):
-        return [_InstructionGate(stmt, context.model(stmt))]
+        model = context.model(stmt)
+        return [*[_ClusterGate()] * model.meets, _InstructionGate(stmt, model)]
     if isinstance(stmt, Shuffle):
         return [_BallotGate(stmt) if stmt.mode is ShuffleMode.BALLOT else _ShuffleGate(stmt)]
     if isinstance(stmt, WaveBarrier):
@@ -263,6 +264,25 @@ class _BarrierGate(Gate):
         count, arrived = batch.state(_Barriers).named[int(batch.block[frame.threads[0]]), name]
         message = f"deadlock: barrier {name} holds {who}; {len(arrived) * batch.target.lanes} of {count} have arrived"
         return Deadlock(message, self.span)
+
+
+class _ClusterGate(Gate):
+    """The threads may meet from different places, and those that have ended take no part."""
+
+    def arrive(self, batch: Batch, frame: Frame) -> None:
+        batch.released[frame.threads] = False
+        batch.at_cluster_barrier[frame.threads] = True
+
+    def ready(self, batch: Batch, frame: Frame) -> Array:
+        size = batch.kernel.cluster * batch.kernel.threads
+        everyone = (batch.at_cluster_barrier | ~batch.alive).reshape(-1, size).all(axis=1)
+        if len(met := np.flatnonzero(batch.at_cluster_barrier & np.repeat(everyone, size))):
+            batch.ordering.meet(met, met // size)
+            batch.released[met], batch.at_cluster_barrier[met] = True, False
+        return batch.released[frame.threads]
+
+    def stuck(self, batch: Batch, frame: Frame) -> SimulationError:
+        return Deadlock(f"deadlock: the rest of the cluster never joins {batch.describe(frame.threads)}", batch.span)
 
 
 class _InstructionGate(Gate):

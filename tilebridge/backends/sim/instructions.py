@@ -12,13 +12,14 @@ import numpy as np
 from tilebridge.backends.sim import atomics
 from tilebridge.backends.sim.accesses import Access, Kind
 from tilebridge.backends.sim.batch import Batch
+from tilebridge.backends.sim.clusters import Visits
 from tilebridge.backends.sim.expressions import Plan
 from tilebridge.backends.sim.frames import Frame
 from tilebridge.backends.sim.memory import Memory, piece_type
 from tilebridge.backends.sim.ordering import Knowledge
 from tilebridge.core.ir import Address, AtomicOp, Buffer, Descriptor, Issue, Run, Scope, Space, walk
 from tilebridge.core.ir.ops import Array
-from tilebridge.plugins.simulation import Location, Pieces, Queue, State, TensorView
+from tilebridge.plugins.simulation import IllegalInstruction, Location, Pieces, Queue, State, TensorView
 
 R = TypeVar("R")
 S = TypeVar("S", bound=State)
@@ -63,7 +64,7 @@ class _Signal:
     def __init__(self, batch: Batch, threads: Array, block: int, key: Hashable) -> None:
         self._ordering, self._threads = batch.ordering, threads
         self._signals = batch.state(_Signals)
-        self._key = block, batch.ordering.column(key)
+        self._key = block, int(batch.ordering.column(key, block))
 
     def release(self, lanes: Array) -> None:
         taken, new = self._signals.taken.get(self._key), self._ordering.release(self._threads[lanes])
@@ -114,6 +115,7 @@ class Threads:
         kind = Kind(False, True, None, queue is not None, queue is not None and queue.bypasses)
         memory, access = self._access(kind, pieces)
         self._record(memory, access, queue, None, lambda chosen: None)
+        self._visit(pieces, access)
         return memory.get(access.offsets, pieces.size).view(np.uint8).reshape(-1, pieces.size)
 
     def write(self, pieces: Pieces, data: Array, queue: Queue | None = None) -> None:
@@ -123,6 +125,7 @@ class Threads:
         memory, access = self._access(kind, pieces)
         new = _as_pieces(data, pieces.size)
         self._record(memory, access, queue, new, lambda chosen: memory.set(access.offsets[chosen], new[chosen]))
+        self._visit(pieces, access)
 
     def update(self, op: AtomicOp, pieces: Pieces, values: Array, queue: Queue) -> None:
         if not len(pieces.lanes):
@@ -147,10 +150,17 @@ class Threads:
             self._batch.ordering.learn(self._threads, self._team_columns(queue, self._threads))
 
     def hand_over(self, queue: Queue, lanes: Array, through: Hashable) -> None:
-        self._batch.queues.hand_over(queue, self._threads[lanes], self._batch.ordering.column(through))
+        column = self._batch.ordering.column(through, self.block[lanes[0]])
+        self._batch.queues.hand_over(queue, self._threads[lanes], int(column))
 
-    def signal(self, lane: int, key: Hashable) -> _Signal:
-        return _Signal(self._batch, self._threads, int(self.block[lane]), key)
+    def peer(self, lane: int, rank: int) -> int:
+        size = self.kernel.cluster
+        if not 0 <= rank < size:
+            raise IllegalInstruction(f"{self.describe(lane)} names block {rank} of a cluster of {size}", self.span)
+        return int(self.block[lane]) // size * size + rank
+
+    def signal(self, lane: int, key: Hashable, block: int | None = None) -> _Signal:
+        return _Signal(self._batch, self._threads, int(self.block[lane]) if block is None else block, key)
 
     def fetch(self, pieces: Pieces, through: Hashable) -> Array:
         if not len(pieces.lanes):
@@ -158,6 +168,7 @@ class Threads:
         memory, access = self._access(Kind(False, True, None, True, True), pieces, through)
         if memory.shadow is not None:
             memory.shadow.record(self._batch, access)
+        self._visit(pieces, access)
         return memory.get(access.offsets, pieces.size).view(np.uint8).reshape(-1, pieces.size)
 
     def send(self, pieces: Pieces, data: Array, through: Hashable, then: Callable[[], None]) -> None:
@@ -165,6 +176,7 @@ class Threads:
         new = _as_pieces(data, pieces.size)
         if memory.shadow is not None:
             memory.shadow.record(self._batch, access, memory.get(access.offsets, pieces.size), new)
+        self._visit(pieces, access)
 
         def arrive() -> None:
             memory.set(access.offsets, new)
@@ -186,8 +198,14 @@ class Threads:
 
     def _team_columns(self, queue: Queue, threads: Array) -> Array:
         teams = range(-(-self._batch.kernel.threads // queue.team))
-        columns = np.array([self._batch.ordering.column((queue, team)) for team in teams])
-        return columns[self._batch.thread[threads] // queue.team]  # type: ignore[no-any-return]
+        ranks = np.arange(self.kernel.cluster)
+        columns = np.array([self._batch.ordering.column((queue, team), ranks) for team in teams])
+        return np.asarray(columns[self._batch.thread[threads] // queue.team, self._batch.block[threads] % len(ranks)])
+
+    def _visit(self, pieces: Pieces, access: Access) -> None:
+        shared = access.buffer is None or access.buffer.space is Space.SHARED
+        if pieces.block is not None and shared and self._batch.settings.checks:
+            self._batch.state(Visits).note(self._batch, pieces.block, access)
 
     def _buffer_of(self, pieces: Pieces) -> Buffer | None:
         """Bare addresses belong to the operand's buffer, and not to whichever had the same bytes before."""
@@ -199,9 +217,11 @@ class Threads:
 
     def _access(self, kind: Kind, pieces: Pieces, through: Hashable = None) -> tuple[Memory, Access]:
         ordering, threads = self._batch.ordering, self._threads[pieces.lanes]
-        memory, access = self._batch.access(kind, self._buffer_of(pieces), threads, pieces.addresses, pieces.size)
+        buffer, block = self._buffer_of(pieces), pieces.block
+        memory, access = self._batch.access(kind, buffer, threads, pieces.addresses, pieces.size, block)
         if through is not None:
-            access.agents = ordering.signal_agents(threads, ordering.column(through))
+            columns = ordering.column(through, self.block[pieces.lanes] if block is None else block)
+            access.agents = ordering.signal_agents(threads, columns)
         return memory, access
 
     def _record(

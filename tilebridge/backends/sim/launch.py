@@ -22,9 +22,10 @@ from tilebridge.core.ir import Buffer, Descriptor, Expr, Instruction, ThreadKern
 from tilebridge.core.ir.evaluate import evaluate
 from tilebridge.core.ir.ops import Array
 from tilebridge.core.target import Target
-from tilebridge.plugins.simulation import Model, SimulationError, TensorView
+from tilebridge.plugins.simulation import IllegalInstruction, Model, SimulationError, TensorView
 
 _MOST_BLOCKS = 1 << 21
+_MOST_IN_CLUSTER = 3072
 _BATCH_THREADS, _BATCH_SHARED_BYTES = 1 << 15, 1 << 24
 _GPU_THREADS, _GPU_SHARED_BYTES = 132 * 2048, 132 * (228 << 10)
 """What an H100 holds at once."""
@@ -68,11 +69,15 @@ class Launch:
             raise ResourceError(
                 f"the simulator runs at most {_MOST_BLOCKS} blocks, and this grid has {total}", kernel.span
             )
+        if total % kernel.cluster:
+            raise IllegalInstruction(f"{total} blocks are no whole number of clusters of {kernel.cluster}", kernel.span)
+        if kernel.cluster * kernel.threads > _MOST_IN_CLUSTER:
+            raise ResourceError(f"the simulator runs clusters of at most {_MOST_IN_CLUSTER} threads", kernel.span)
         context = Context(models, len({window.memory for window in self.windows.values()}) < len(self.windows))
         if kernel not in _programs or _programs[kernel][0] != context:
             _programs[kernel] = context, Program(kernel, context)
         program = _programs[kernel][1]
-        step = self._resident_blocks(program)
+        step = -(-self._resident_blocks(program) // kernel.cluster) * kernel.cluster
         for first in range(0, total, step):
             batch = Batch(self, program, first, min(step, total - first))
             Scheduler(program, batch).run(self._first_frame(batch))
@@ -108,11 +113,16 @@ class Launch:
         return f"block {position[0] if len(position) == 1 else tuple(position)}"
 
     def is_signal(self, agent: int) -> bool:
-        return agent & COLUMN_MASK >= self.kernel.threads
+        return agent & COLUMN_MASK >= self.kernel.threads * self.kernel.cluster
+
+    def block_of(self, agents: Array | int) -> Array:
+        threads, cluster, columns = self.kernel.threads, self.kernel.cluster, agents & COLUMN_MASK
+        rank = np.where(columns < threads * cluster, columns // threads, columns % cluster)
+        return np.asarray((agents >> COLUMN_BITS) * cluster + rank)
 
     def describe_agent(self, agent: int) -> str:
-        block = self.describe_block(agent >> COLUMN_BITS)
-        return block if self.is_signal(agent) else f"thread {agent & COLUMN_MASK} of {block}"
+        block = self.describe_block(int(self.block_of(agent)))
+        return block if self.is_signal(agent) else f"thread {(agent & COLUMN_MASK) % self.kernel.threads} of {block}"
 
     def _first_frame(self, batch: Batch) -> Frame:
         kernel = self.kernel

@@ -16,7 +16,7 @@ import numpy as np
 from tilebridge.backends.sim.accesses import Access, Kind, conflict
 from tilebridge.backends.sim.cells import Cells, Table
 from tilebridge.backends.sim.frames import run_starts
-from tilebridge.backends.sim.ordering import COLUMN_BITS, COLUMN_MASK
+from tilebridge.backends.sim.ordering import COLUMN_MASK
 from tilebridge.core.ir.ops import Array
 
 if TYPE_CHECKING:
@@ -144,7 +144,7 @@ class Log:
         times = np.full(len(cells), entry.time) if entry.completed is None else entry.completed[theirs]
         seen = batch.ordering.has_seen(access.threads[ours], agents, times) & (times != NEVER)
         if across_blocks:
-            seen |= agents >> COLUMN_BITS == access.agents[ours] >> COLUMN_BITS
+            seen |= batch.launch.block_of(agents) == batch.launch.block_of(access.agents[ours])
         if not seen.all():
             hit = seen.argmin()
             raise conflict(batch, access, int(ours[hit]), int(agents[hit]), entry.time, times[hit] == NEVER)
@@ -163,6 +163,6 @@ class Log:
             np.bitwise_or.at(spread.values, theirs, (owners.values[theirs] - 1) ^ entry.agents[pieces])
             self._summarised = entry.time
         others = (owners.values[cells] - 1) ^ batch.ordering.agent[threads] | spread.values[cells]
-        settled = across_blocks | (last <= batch.ordering.floor[batch.block[threads]])
+        settled = (across_blocks and batch.kernel.cluster == 1) | (last <= batch.ordering.last_barrier(threads))
         private: Array = (others == 0) | (settled & (others <= COLUMN_MASK))
         return private

@@ -5,6 +5,8 @@ asynchronous unit. Within a block, a thread's knowledge is a vector clock: for e
 it has seen that agent's accesses. Threads synchronise in groups, so they share their clocks as rows of one pool. A
 second plane of each clock says how far those accesses have also been fenced for the units that bypass ordinary ones.
 
+The blocks of a cluster count as one block here, with a column for each thread and signal of each.
+
 Order that travels through atomics may cross blocks. It is kept as a graph of `Message`s, and searched only when the
 clocks do not settle a question.
 """
@@ -109,8 +111,11 @@ class Knowledge(NamedTuple):
 class Ordering:
     """The knowledge of a batch's threads. `threads` are always in rising order."""
 
-    def __init__(self, clock: Clock, first_block: int, blocks: int, threads: int, signals: int) -> None:
+    def __init__(self, clock: Clock, first_block: int, blocks: int, threads: int, signals: int, cluster: int) -> None:
+        first_block, blocks, threads = first_block // cluster, blocks // cluster, threads * cluster
+        signals = min(signals * cluster, COLUMN_MASK + 1 - threads)
         self._clock = clock
+        self._cluster = cluster
         self._threads = threads
         self._block, self._column = np.divmod(np.arange(blocks * threads), threads)
         self.agent: Array = (first_block + self._block) << COLUMN_BITS | self._column
@@ -123,11 +128,16 @@ class Ordering:
         self._heard: Array | None = None
         self._search = functools.lru_cache(_SEARCHES_KEPT)(_Search)
 
-    def column(self, signal: Hashable) -> int:
-        column = self._signals.setdefault(signal, self._threads + len(self._signals))
-        if column >= self._pool.shape[2]:
+    def column(self, signal: Hashable, blocks: Array | int) -> Array:
+        """Of the signal of that name in each of these blocks."""
+        first = self._signals.setdefault(signal, self._threads + len(self._signals) * self._cluster)
+        if first + self._cluster > self._pool.shape[2]:
             raise UnsupportedError(f"the simulator follows at most {len(self._signals) - 1} barrier objects in a block")
-        return column
+        return np.asarray(first + blocks % self._cluster)
+
+    def last_barrier(self, threads: Array) -> Array:
+        times: Array = self.floor[self._block[threads]]
+        return times
 
     def signal_agents(self, threads: Array, columns: Array | int) -> Array:
         return self.agent[threads] & ~COLUMN_MASK | columns
@@ -168,9 +178,11 @@ class Ordering:
                 self._heard[members] = Message.join(self._heard[members])
 
     def meet_blocks(self, chosen: Array) -> None:
-        threads = np.repeat(chosen, self._threads).nonzero()[0]
-        self.meet(threads, self._block[threads])
-        self.floor[chosen] = self._clock.now
+        size = self._threads // self._cluster
+        threads = np.repeat(chosen, size).nonzero()[0]
+        self.meet(threads, threads // size)
+        if self._cluster == 1:
+            self.floor[chosen] = self._clock.now
 
     def release(self, threads: Array) -> Knowledge:
         rows = self._row[threads]

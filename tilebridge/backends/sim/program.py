@@ -157,7 +157,7 @@ class Program:
     def _is_step(self, stmt: Stmt) -> bool:
         if isinstance(stmt, Issue):
             model = self._context.model(stmt)
-            return model.together > 1 or model.ready is not None
+            return model.together > 1 or model.ready is not None or model.meets
         if isinstance(stmt, While | Break | Continue | Return | Barrier | WaveBarrier | Shuffle):
             return True
         return any(self._is_step(inner) for body in walk.bodies(stmt) for inner in body)

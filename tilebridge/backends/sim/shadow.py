@@ -15,7 +15,7 @@ import numpy as np
 from tilebridge.backends.sim.accesses import WRITE, Access, Kind, conflict, unfenced
 from tilebridge.backends.sim.cells import Cells
 from tilebridge.backends.sim.logs import NEVER, Entry, Log
-from tilebridge.backends.sim.ordering import COLUMN_BITS, FENCED
+from tilebridge.backends.sim.ordering import FENCED
 from tilebridge.core.ir import Buffer, Scope
 from tilebridge.core.ir.ops import Array
 from tilebridge.plugins.simulation import UninitializedRead
@@ -68,7 +68,8 @@ class Shadow:
             self._stamps.values[cells] = np.maximum(stamps, 1)
         elif access.kind.writes and access.kind.scope is Scope.BLOCK:
             others = self._winners(cells) // ratio
-            strangers = access.agents[others] >> COLUMN_BITS != np.repeat(access.agents, ratio) >> COLUMN_BITS
+            blocks = batch.launch.block_of(access.agents)
+            strangers = blocks[others] != np.repeat(blocks, ratio)
             if strangers.any():
                 cell = int(strangers.argmax())
                 raise conflict(batch, access, cell // ratio, int(access.agents[others[cell]]), time, False)

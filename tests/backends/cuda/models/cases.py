@@ -8,7 +8,7 @@ import itertools
 
 import numpy as np
 
-from tests.backends.sim.bench import Bench, flat, issue, loop, store
+from tests.backends.sim.bench import Bench, at, flat, issue, loop, store
 from tilebridge.backends.cuda import instructions as ptx
 from tilebridge.core.copy_engines import Sending
 from tilebridge.core.ir import TRUE, AtomicOp, Barrier, If, Run, ThreadGroup, WaveBarrier, address, const, index
@@ -325,6 +325,35 @@ def mbarrier_ring(turns):
     setup = ThreadGroup(0, 1, (issue(ptx.MbarrierInit(), full, 32), issue(ptx.MbarrierInit(), empty, 1)))
     roles = [ThreadGroup(0, 32, (loop(turns, produce),)), ThreadGroup(32, 32, (loop(turns, consume),))]
     return bench, [setup, Barrier(), roles], {out: data[:, ::-1]}
+
+
+@cases((2, 5), (4, 3))
+def multicast_ring(size, turns, wrong=None):
+    """Each block of a cluster loads some rows of a tile for all, through one slot. `wrong` names a mistake to make."""
+    bench, data = Bench(64, 2 * size, cluster=size), random((2, turns, size * 2, 16), "int32")
+    t, rank, count = bench.t, bench.b % size, size * 32
+    tensor, out = bench.descriptor(data.reshape(-1, 16).copy(), (16, 2)), bench.zeros(size * data.size)
+    slot, barriers = bench.shared(count), bench.shared(2, "uint64", "barriers", 8)
+    full, empty, meet = run(barriers, 0), run(barriers, 1), issue(ptx.ClusterSync())
+
+    def produce(i):
+        row = ((bench.b // size * turns + i) * size + rank) * 2
+        load = issue(ptx.TensorLoad(2, multicast=(1 << size) - 1), run(slot, rank * 32), tensor, full, 0, row)
+        expect = issue(ptx.MbarrierExpect(), full, 128 if wrong == "own bytes" else 4 * count)
+        return [issue(ptx.MbarrierWait(), empty, (i + 1) % 2), expect, at(1, load)]
+
+    def consume(i):
+        first, lane = (bench.b * turns + i) * count, t % 32
+        take = loop(size, lambda j: at(2, store(out, first + j * 32 + lane, slot[j * 32 + lane])))
+        release = at(3, issue(ptx.MbarrierArriveIn(), empty, rank if wrong == "arrival" else lane + (wrong == "rank")))
+        own, others = (If(test & (lane < size), (release,)) for test in (lane.equals(rank), ~lane.equals(rank)))
+        steps = [others, take, WaveBarrier(), own] if wrong == "early" else [take, WaveBarrier(), own, others]
+        return [issue(ptx.MbarrierWait(), full, i % 2), steps]
+
+    setup = [at(4, issue(ptx.MbarrierInit(), cell, arrivals)) for cell, arrivals in ((full, 1), (empty, size))]
+    roles = [ThreadGroup(0, 1, (loop(turns, produce),)), ThreadGroup(32, 32, (loop(turns, consume),))]
+    start = [ThreadGroup(0, 1, (*setup, issue(ptx.ProxyFence()))), Barrier() if wrong == "start" else meet]
+    return bench, [start, roles, wrong != "end" and meet], {out: np.repeat(data[:, None], size, axis=1)}
 
 
 @cases((256, 256, 256), (130, 264, 200))

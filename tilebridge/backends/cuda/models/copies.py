@@ -165,8 +165,10 @@ def _tensor_load(
     for lane, dest, source, kept in _boxes(threads, tile, tensor, origin):
         signal = int(barrier.address[lane])
         data = np.zeros((len(dest.lanes) * CHUNK // source.size, source.size), np.uint8)
-        data[kept] = threads.fetch(source, signal)
-        threads.send(dest, data, signal, start_copy(threads, barrier, lane, data.size))
+        ranks = [rank for rank in range(load.multicast.bit_length()) if load.multicast >> rank & 1]
+        for block in [threads.peer(lane, rank) for rank in ranks] or [None]:
+            data[kept] = threads.fetch(source._replace(block=block), signal)
+            threads.send(dest._replace(block=block), data, signal, start_copy(threads, barrier, lane, data.size, block))
 
 
 def _tensor_store(threads: Threads, store: TensorStore, tile: Location, tensor: TensorView, *origin: Array) -> None:

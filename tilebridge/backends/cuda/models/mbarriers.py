@@ -7,7 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilebridge.backends.cuda.instructions import MbarrierArrive, MbarrierExpect, MbarrierInit, MbarrierWait
+from tilebridge.backends.cuda.instructions import (
+    ClusterSync,
+    MbarrierArrive,
+    MbarrierArriveIn,
+    MbarrierExpect,
+    MbarrierInit,
+    MbarrierWait,
+)
 from tilebridge.backends.cuda.models.rules import require
 from tilebridge.core.errors import Span
 from tilebridge.core.ir import Instruction, Space
@@ -73,8 +80,10 @@ def _groups(threads: Threads, at: Location) -> Iterator[tuple[tuple[int, int], A
         yield (int(threads.block[lanes[0]]), int(at.address[lanes[0]])), lanes
 
 
-def _find(threads: Threads, at: Location, lane: int) -> _Mbarrier:
-    barrier = threads.state(_Mbarriers).get((int(threads.block[lane]), int(at.address[lane])))
+def _find(threads: Threads, at: Location, lane: int, block: int | None = None) -> _Mbarrier:
+    barrier = threads.state(_Mbarriers).get(
+        (int(threads.block[lane]) if block is None else block, int(at.address[lane]))
+    )
     if barrier is None:
         message = f"the mbarrier at shared address {at.address[lane]} is used by {threads.describe(lane)}"
         raise UninitializedRead(f"{message} before it is initialised", threads.span)
@@ -96,17 +105,30 @@ def _init(threads: Threads, _: MbarrierInit, at: Location, count: Array) -> None
 
 def _arrive(threads: Threads, _: Instruction, at: Location, expected: Array | None = None) -> None:
     for lanes, address in users(threads, at):
-        barrier, signal = _find(threads, at, lanes[0]), threads.signal(lanes[0], address)
-        if len(lanes) > barrier.pending:
-            message = f"{barrier.name} has {barrier.pending} arrivals left in this phase"
-            raise IllegalInstruction(f"{message}, and gets {len(lanes)} from {threads.describe(lanes)}", threads.span)
+        barrier = _find(threads, at, lanes[0])
         if expected is not None:
             barrier.expected += int(expected[lanes].sum())
             barrier.expecter = threads.span
             require(threads, 0 <= barrier.expected <= _LARGEST_COUNT, f"at most {_LARGEST_COUNT} bytes can be expected")
-        signal.release(lanes)
-        barrier.pending -= len(lanes)
-        barrier.advance(signal)
+        _count(threads, lanes, barrier, threads.signal(lanes[0], address))
+
+
+def _arrive_in(threads: Threads, _: MbarrierArriveIn, at: Location, rank: Array) -> None:
+    for (_block, address), group in _groups(threads, at):
+        for chosen in np.unique(rank[group]).tolist():
+            lanes = group[rank[group] == chosen]
+            block = threads.peer(lanes[0], chosen)
+            threads.read(Pieces(at.buffer, lanes, at.address[lanes], _SIZE, block))
+            _count(threads, lanes, _find(threads, at, lanes[0], block), threads.signal(lanes[0], address, block))
+
+
+def _count(threads: Threads, lanes: Array, barrier: _Mbarrier, signal: Signal) -> None:
+    if len(lanes) > barrier.pending:
+        message = f"{barrier.name} has {barrier.pending} arrivals left in this phase"
+        raise IllegalInstruction(f"{message}, and gets {len(lanes)} from {threads.describe(lanes)}", threads.span)
+    signal.release(lanes)
+    barrier.pending -= len(lanes)
+    barrier.advance(signal)
 
 
 def users(threads: Threads, at: Location) -> Iterator[tuple[Array, int]]:
@@ -117,11 +139,11 @@ def users(threads: Threads, at: Location) -> Iterator[tuple[Array, int]]:
         yield lanes, address
 
 
-def start_copy(threads: Threads, at: Location, lane: int, size: int) -> Callable[[], None]:
+def start_copy(threads: Threads, at: Location, lane: int, size: int, block: int | None = None) -> Callable[[], None]:
     """Notes a copy that reports to the mbarrier, and gives the function to call when its bytes have arrived."""
     address = int(at.address[lane])
-    threads.fetch(Pieces(at.buffer, np.array([lane]), np.array([address]), _SIZE), address)
-    barrier, signal = _find(threads, at, lane), threads.signal(lane, address)
+    threads.fetch(Pieces(at.buffer, np.array([lane]), np.array([address]), _SIZE, block), address)
+    barrier, signal = _find(threads, at, lane, block), threads.signal(lane, address, block)
     barrier.issued += size
     barrier.copier = threads.span
     barrier.advance(signal)
@@ -159,6 +181,8 @@ def _stuck(threads: Threads, _: MbarrierWait, at: Location, parity: Array) -> Si
 MODELS: dict[type[Instruction], Model] = {
     MbarrierInit: Model(_init),
     MbarrierArrive: Model(_arrive),
+    MbarrierArriveIn: Model(_arrive_in),
+    ClusterSync: Model(lambda threads, _: None, meets=True),
     MbarrierExpect: Model(_arrive),
     MbarrierWait: Model(_wait, ready=_has_passed, stuck=_stuck),
 }
