@@ -166,7 +166,8 @@ def _tensor_load(
         signal = int(barrier.address[lane])
         data = np.zeros((len(dest.lanes) * CHUNK // source.size, source.size), np.uint8)
         ranks = [rank for rank in range(load.multicast.bit_length()) if load.multicast >> rank & 1]
-        for block in [threads.peer(lane, rank) for rank in ranks] or [None]:
+        peers: list[int | None] = [threads.peer(lane, rank) for rank in ranks]
+        for block in peers or [None]:
             data[kept] = threads.fetch(source._replace(block=block), signal)
             threads.send(dest._replace(block=block), data, signal, start_copy(threads, barrier, lane, data.size, block))
 
