@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilebridge.backends.cuda.instructions import PinRegisters, ProxyFence, Wgmma, WgmmaCommit, WgmmaFence, WgmmaWait
 from tilebridge.backends.cuda.operand_layouts import ACCUMULATOR, a_layout, accumulator_dtype, family
@@ -72,13 +72,22 @@ def _operands(gemm: Gemm) -> tuple[_Operand, _Operand]:
     return _Operand(gemm.a, not gemm.transpose_a), _Operand(gemm.b, gemm.transpose_b)
 
 
+def _turned(gemm: Gemm) -> Gemm:
+    """The product that gives the transpose of C, in the same registers."""
+    *outer, rows, columns = gemm.c.extents
+    c = replace(gemm.c, extents=(*outer, columns, rows))
+    return replace(gemm, a=gemm.b, b=gemm.a, c=c, transpose_a=not gemm.transpose_b, transpose_b=not gemm.transpose_a)
+
+
 @dataclass(frozen=True, kw_only=True)
 class WgmmaPlan(GemmPlan):
     groups: tuple[int, int]
     width: int
     """The N of one instruction."""
+    is_turned: bool = False
 
     def lower(self, gemm: Gemm, context: Context) -> Sequence[Stmt]:
+        gemm = _turned(gemm) if self.is_turned else gemm
         (m, n, k), (down, across) = gemm.sizes, self.groups
         a, b = _operands(gemm)
         depth = _STEP_BYTES // gemm.a.buffer.dtype.bytes
@@ -120,6 +129,16 @@ class WgmmaUnit(MatrixUnit):
     target: Target
 
     def plan(self, gemm: Gemm, threads: int, by_rows: bool) -> GemmPlan | str:
+        """With too few rows, 8-bit floats are multiplied the other way round: `mma.sync` would have to widen them."""
+        plan = self._plan(gemm, threads)
+        if not isinstance(plan, str) or family(gemm) != "fp8" or gemm.a.buffer.space is not Space.SHARED:
+            return plan
+        if isinstance(turned := self._plan(_turned(gemm), threads), str):
+            return plan
+        c = Layout.of(turned.c.shape[::-1], turned.c.digits[::-1])
+        return replace(turned, summary=f"{turned.summary}, transposed", c=c, a=None, is_turned=True)
+
+    def _plan(self, gemm: Gemm, threads: int) -> WgmmaPlan | str:
         (m, n, k), dtype = gemm.sizes, gemm.a.buffer.dtype
         a, b = _operands(gemm)
         depth = _STEP_BYTES // dtype.bytes
