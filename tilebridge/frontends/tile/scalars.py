@@ -96,11 +96,14 @@ def round(x: object, rounding_mode: str = "ties-to-even") -> Value:
 
 def copysign(x: object, sign: object) -> Any:
     """In the dtype of `x`, if that is a device float: no other bit of it changes."""
-    if isinstance(x, Value) and x.stored.is_float and isinstance(sign, Value) and sign.stored is not x.stored:
-        source = sign if sign.stored.is_float else values.widened(sign)
-        is_negative = reinterpret(source, f"int{source.stored.bits}") < 0
-        sign = Value(ir.select(is_negative.expr, ir.const(-1, x.stored), ir.const(1, x.stored)))
-    return _real_function(Op.COPYSIGN)(x, sign)
+    if not (isinstance(x, Value) and x.stored.is_float and isinstance(sign, Value)):
+        return _real_function(Op.COPYSIGN)(x, sign)
+    if sign.stored is x.stored and x.stored.bits >= 32:
+        return _real_function(Op.COPYSIGN)(x, sign)
+    source, bits = sign if sign.stored.is_float else values.widened(sign), x.stored.bits
+    is_negative = reinterpret(source, f"int{source.stored.bits}") < 0
+    size = reinterpret(Value(x.expr), f"uint{bits}") & (1 << bits - 1) - 1
+    return reinterpret(if_then_else(is_negative, size | 1 << bits - 1, size), x.stored.name)
 
 
 def abs(x: object) -> Any:
