@@ -182,6 +182,7 @@ def test_errors_name_the_line_and_the_cause():
     ours = tilebridge.from_triton(fill, SIM)
     for grid, args, kwargs, message in [
         ((1,), (x,), {}, "missing 1 required"),
+        (lambda meta: (meta["value"] + 1,), (x,), {}, "missing 1 required"),
         ((1,), (x, 1.0, 2.0), {}, "takes 2 positional"),
         ((1,), (x, 1.0), {"num_wraps": 2}, "'num_wraps' is neither"),
         ((1,), (frozen, 1.0), {}, "'out' is read-only"),

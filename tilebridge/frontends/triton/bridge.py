@@ -85,15 +85,19 @@ class Launcher:
             raise ArgumentError(f"the grid must be a tuple of integers, but is {grid!r}", self.span) from None
 
     def _launch_again(self, grid: Any, /, *args: Any, **options: Any) -> Compiled:
+        """Triton's binder raises if the arguments do not fit. If they do, the kernel has changed."""
         if len(args) > len(self.arg_names):
-            self._specialised(args, options)  # It raises.
-        self._refresh()
+            self._specialised(args, options)
+        self._given(options, args)
         return self._launch(grid, *args, **options)
 
-    def _bound(self, grid: tuple[int, ...], options: Mapping[str, Any], values: Sequence[Any]) -> Bound:
+    def _given(self, options: Mapping[str, Any], values: Sequence[Any]) -> tuple[Compiled, list[Any]]:
         self._refresh()
         given = {name: value for name, value in zip(self.arg_names, values, strict=True) if value is not repeats.ABSENT}
-        compiled, arguments = self._specialised((), {**given, **options})
+        return self._specialised((), {**given, **options})
+
+    def _bound(self, grid: tuple[int, ...], options: Mapping[str, Any], values: Sequence[Any]) -> Bound:
+        compiled, arguments = self._given(options, values)
         return compiled.bind(arguments, grid)
 
     def _specialised(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Compiled, list[Any]]:

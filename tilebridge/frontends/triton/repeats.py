@@ -36,6 +36,8 @@ def launch({_}grid, /, {parameters} *{_}extra, **{_}options):
     if {_}extra or {_}function.hash is not {_}source {changed}:
         return {_}again({_}grid, {names} *{_}extra, **{_}options)
     if {_}callable({_}grid):
+        if False {missing}:
+            return {_}again({_}grid, {names} **{_}options)
         {_}grid = {_}grid({{{named} **{_}options}})
     if {_}type({_}grid) is not {_}tuple or {_}len({_}grid) != 1 or {_}type({_}grid[0]) is not {_}int:
         {_}grid = {_}extents({_}grid)
@@ -106,7 +108,7 @@ def launcher(
 ) -> Callable[..., Compiled]:
     """`launch(grid, *arguments)`, for a `JITFunction` as it is now. Arguments that were left out are `ABSENT`.
 
-    It turns to `again` if there are too many arguments, or if the source or a global that it uses has changed.
+    It turns to `again` if there are too many arguments or too few, or if the source or a global that it uses has changed.
     """
 
     def learn(grid: tuple[int, ...], options: Mapping[str, Any], values: Sequence[Any]) -> Bound:
@@ -132,6 +134,7 @@ def launcher(
         "source": source,
         "watched": watched,
         "defaults": [param.default if param.has_default else ABSENT for param in function.params],
+        "absent": ABSENT,
         "readers": readers,
         "misses": (KeyError, *_UNFIT),
         "learn": learn,
@@ -148,6 +151,7 @@ def launcher(
         names="".join(f"{name}, " for name in names),
         named="".join(f"{name!r}: {name}, " for name in names),
         types="".join(f"{prefix}type({name}), " for name in names),
+        missing="".join(f"or {name} is {prefix}absent " for name in names),
         changed="".join(f"or {test} " for test in tests),
     )
     namespace: dict[str, Any] = {prefix + name: value for name, value in scope.items()}
