@@ -12,6 +12,7 @@ from typing import Any
 from tilebridge.core.effects import Mode, accesses
 from tilebridge.core.ir import Body, Expr, For, Gemm, Kernel, Let, Parallel, Program, Stmt, Var, static, walk
 from tilebridge.core.options import Options
+from tilebridge.core.passes.streams import gathered
 from tilebridge.core.target import Target
 from tilebridge.frontends.triton.builder import Builder
 from tilebridge.frontends.triton.control import run_block
@@ -41,8 +42,8 @@ def _arguments(block: Block, values: Sequence[Value], nan_padded: Sequence[bool]
 
 
 def _threads(body: Body, warps: int, target: Target) -> int:
-    """`num_warps` is a hint. Products get enough threads for the matrix units and for their accumulators, and large
-    tiles enough to keep their registers from crowding out other blocks.
+    """`num_warps` is a hint. Products get enough threads for the matrix units, their accumulators and their gathers,
+    and large tiles enough to keep their registers from crowding out other blocks.
     """
     threads, everything = max(warps * _THREADS_PER_WARP, target.lanes), list(walk.statements(body))
     products = {stmt.c.buffer for stmt in everything if isinstance(stmt, Gemm)}
@@ -51,7 +52,8 @@ def _threads(body: Body, warps: int, target: Target) -> int:
         points = max(loops, default=0)
         return min(max(threads, min(points // _MOST_POINTS, 512), points // _MOST_POINTS // 2), target.max_threads)
     rows, size = min(c.extents[0] for c in products), sum(c.size for c in products)
-    while threads < min(2 * rows, 256) and (threads < 128 or size > _MOST_ACCUMULATORS * threads):
+    gathers = any(gathered(each) for stmt in everything if isinstance(stmt, For) and stmt.stages for each in stmt.body)
+    while threads < min(2 * rows, 256) and (threads < 128 or gathers or size > _MOST_ACCUMULATORS * threads):
         threads *= 2
     return min(threads, target.max_threads)
 

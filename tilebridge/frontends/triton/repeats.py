@@ -108,7 +108,7 @@ def launcher(
 ) -> Callable[..., Compiled]:
     """`launch(grid, *arguments)`, for a `JITFunction` as it is now. Arguments that were left out are `ABSENT`.
 
-    It turns to `again` if there are too many arguments or too few, or if the source or a global that it uses has changed.
+    It turns to `again` if the number of arguments is wrong, or if the source or a global that it uses has changed.
     """
 
     def learn(grid: tuple[int, ...], options: Mapping[str, Any], values: Sequence[Any]) -> Bound:
