@@ -32,6 +32,7 @@ from tilebridge.core.passes.canonicalise import canonicalise
 from tilebridge.core.passes.choose_copies import choose_copies
 from tilebridge.core.passes.choose_gemms import choose_gemms
 from tilebridge.core.passes.context import Context, Thrift
+from tilebridge.core.passes.defer_sums import defer_sums
 from tilebridge.core.passes.divergence import check_convergence
 from tilebridge.core.passes.expand_folds import expand_folds
 from tilebridge.core.passes.form_rings import form_rings
@@ -43,9 +44,11 @@ from tilebridge.core.passes.lower_tiles import lower_tiles
 from tilebridge.core.passes.order_blocks import order_blocks
 from tilebridge.core.passes.order_gemms import order_gemms
 from tilebridge.core.passes.overlap_gemms import overlap_gemms
+from tilebridge.core.passes.pair_blocks import pair_blocks
 from tilebridge.core.passes.place_barriers import place_barriers
 from tilebridge.core.passes.place_tiles import place_tiles
 from tilebridge.core.passes.place_waits import place_waits
+from tilebridge.core.passes.read_early import read_early
 from tilebridge.core.passes.roles.concurrent import passes_for
 from tilebridge.core.passes.roles.merge import merge_roles
 from tilebridge.core.passes.settle_masks import settle_masks
@@ -53,6 +56,7 @@ from tilebridge.core.passes.shuffles import legalise_shuffles, shuffle_through_m
 from tilebridge.core.passes.size_block import size_block
 from tilebridge.core.passes.specialise import specialise
 from tilebridge.core.passes.stage_loads import stage_loads
+from tilebridge.core.passes.start_loads import start_loads
 from tilebridge.core.passes.take_turns import take_turns
 from tilebridge.core.target import Machine
 
@@ -77,15 +81,19 @@ _BUILT_IN = {
         choose_gemms,
         form_rings,
         order_blocks,
+        start_loads,
         choose_copies,
         infer_layouts,
+        defer_sums,
         overlap_gemms,
         order_gemms,
+        read_early,
         place_waits,
         expand_folds,
         allocate_shared,
         place_barriers,
         take_turns,
+        pair_blocks,
         lower_rings,
         lower_tiles,
     ),
@@ -209,5 +217,6 @@ def launchable(kernel: Kernel, context: Context) -> ThreadKernel:
         shared={context.flat(buffer): offset for buffer, offset in context.shared_offsets.items()},
         shared_bytes=context.shared_bytes,
         resident_blocks=context.resident_blocks,
+        cluster=context.cluster,
         span=kernel.span,
     )

@@ -38,9 +38,13 @@ def words(fragment: Buffer, context: Context) -> int:
     return -(-(layout.registers if layout else -(-fragment.size // context.threads)) * fragment.dtype.bytes // 4)
 
 
+def fragment_registers(body: Body, context: Context) -> int:
+    return peak(lifetimes(body, Space.FRAGMENT, context), lambda each: words(each, context))
+
+
 def registers_needed(body: Body, context: Context) -> int:
     """An estimate for one of the user's threads."""
-    return peak(lifetimes(body, Space.FRAGMENT, context), lambda each: words(each, context)) + _BESIDE_FRAGMENTS
+    return fragment_registers(body, context) + _BESIDE_FRAGMENTS
 
 
 def fragment_budget(context: Context) -> int:

@@ -16,6 +16,7 @@ from tilebridge.backends.cuda.warp_copies import AsyncCopies, MatrixMoves
 from tilebridge.backends.cuda.wgmma import GROUP_THREADS
 from tilebridge.core import loops
 from tilebridge.core.addressing import in_bounds
+from tilebridge.core.clusters import PAIR, PairEngine
 from tilebridge.core.copy_engines import BulkEngine, BulkPlan, BulkQueue, CopyEngine, Sending, Signals
 from tilebridge.core.ir import (
     TRUE,
@@ -127,6 +128,7 @@ class TensorPlan(BulkPlan):
     box: tuple[int, ...]
     """The extents of one instruction's box, on the axes of the regions' `shape`."""
     combine: AtomicOp | None
+    multicast: int = 0
 
     def issue(self, copy: Copy, signal: Run | None, context: Context) -> Body:
         tensor, tile = _sides(copy)
@@ -139,7 +141,9 @@ class TensorPlan(BulkPlan):
         if signal is None:
             issue = Issue(ptx.TensorStore(len(at), self.combine, copy.eviction), (shared, self.descriptor, *at))
         else:
-            issue = Issue(ptx.TensorLoad(len(at), copy.eviction), (shared, self.descriptor, signal, *at))
+            issue = Issue(
+                ptx.TensorLoad(len(at), copy.eviction, self.multicast), (shared, self.descriptor, signal, *at)
+            )
         return loops.unrolled(steps, [issue])
 
 
@@ -191,10 +195,11 @@ def _box(tile: Region, span: int) -> tuple[int, ...] | None:
     return shape
 
 
-class Tma(BulkEngine):
+class Tma(BulkEngine, PairEngine):
     signals = _Mbarriers()
     stores = _BulkGroups()
     fence = (Issue(ptx.ProxyFence()),)
+    meet = (Issue(ptx.ClusterSync()),)
     group_threads = GROUP_THREADS
 
     def __init__(self, target: Target) -> None:
@@ -204,6 +209,12 @@ class Tma(BulkEngine):
 
     def share_registers(self, count: int, increase: bool) -> Body | None:
         return (Issue(ptx.SetRegisters(count, increase)),) if "setmaxnreg" in self.target.features else None
+
+    def arrive_in(self, signal: Run, rank: Expr) -> Body:
+        return (Issue(ptx.MbarrierArriveIn(), (signal, rank)),)
+
+    def for_both(self, plan: BulkPlan) -> BulkPlan | None:
+        return dataclasses.replace(plan, multicast=(1 << PAIR) - 1) if isinstance(plan, TensorPlan) else None
 
     def plan(self, copy: Copy, context: Context, combine: AtomicOp | None = None) -> BulkPlan | str:
         region, tile = _sides(copy)

@@ -35,7 +35,7 @@ class CudaPrinter(Printer):
 
     def heading(self, symbol: str, parameters: Sequence[str]) -> str:
         bounds = ", ".join(str(bound) for bound in (self.kernel.threads, self.kernel.resident_blocks) if bound)
-        cluster = f" __cluster_dims__({self.kernel.cluster})" * (self.kernel.cluster > 1)
+        cluster = f" __cluster_dims__({self.kernel.cluster}, 1, 1)" * (self.kernel.cluster > 1)
         return f'extern "C" __global__ void __launch_bounds__({bounds}){cluster}\n{symbol}({", ".join(parameters)})'
 
     def thread_index(self) -> str:

@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tilebridge.core.effects import Access, Mode, declared
+from tilebridge.core.ir.arith import ZERO
 from tilebridge.core.ir.buffers import Buffer
-from tilebridge.core.ir.expr import Var
+from tilebridge.core.ir.expr import Expr, Var
 from tilebridge.core.ir.statements import BINDS, NESTED, AtomicOp, Body, Copy, For, Gemm, Parallel, Stmt
 
 if TYPE_CHECKING:
@@ -56,6 +57,8 @@ class Ring:
     signals: Buffer | None
     """For a ring that the bulk engine fills: a "full" signal for each slot, then an "empty" one for each. Without
     them, all threads fill the ring, with one group of background copies for each turn."""
+    blocks: int = 1
+    """How many blocks fill each other's slots. The consumers of each release a slot in all of them."""
 
     def __repr__(self) -> str:
         return self.name
@@ -112,6 +115,9 @@ class Await(Stmt):
 @dataclass(frozen=True, eq=False)
 class BlockLoop(For):
     """Runs the work of several blocks of the user's grid, one after another. They share no data."""
+
+    tiles: Expr = field(default=ZERO, repr=False)
+    """The size of the user's grid, in a persistent kernel."""
 
 
 declared.register(Await, lambda stmt: stmt.finished)

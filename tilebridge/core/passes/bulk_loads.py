@@ -83,6 +83,8 @@ class BulkLoads:
         self._engine, self._context = engine, context
         self._written, self._communicates = context.effects(*kernel.body).writes, may_communicate(kernel.body)
         self._queues: dict[object, _Arrivals] = {}
+        fills = [stmt for stmt in walk.statements(kernel.body) if isinstance(stmt, Background) and stmt.ring]
+        self._gathered = {fill.ring for fill in fills if not all(isinstance(stmt, Copy) for stmt in fill.body)}
 
     def choose(self, body: Body) -> Body:
         """`body` is what all of the user's threads run."""
@@ -122,6 +124,8 @@ class BulkLoads:
     def _obstacle(self, copy: Copy, ring: Ring | None) -> str | None:
         if self._context.storage(copy.source.buffer) in self._written:
             return f"no bulk load: the kernel may write to {copy.source.buffer.name}"
+        if ring in self._gathered:
+            return "no bulk load: the threads gather for this pipeline, and the engine's fences would hold them up"
         if ring and ring.depth > _MOST_SLOTS:
             return f"no bulk load: the pipeline has more than {_MOST_SLOTS} stages"
         return "no bulk load: the kernel orders its accesses with other blocks'" if self._communicates else None

@@ -7,8 +7,10 @@ of the signal's phase. The counters carry on across loops, and across the tiles 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterator
 
 from tilebridge.core import loops, occupancy
+from tilebridge.core.clusters import PairEngine
 from tilebridge.core.copy_engines import BulkEngine
 from tilebridge.core.ir import (
     INDEX,
@@ -31,13 +33,13 @@ from tilebridge.core.ir import (
     walk,
 )
 from tilebridge.core.ir.dtypes import int32
-from tilebridge.core.ir.scheduled import BulkCopy, RingOp, Turn
+from tilebridge.core.ir.scheduled import BulkCopy, Ring, RingOp, Turn
 from tilebridge.core.passes.context import Context
 from tilebridge.core.passes.lower_tiles import located
 
 
 def lower_rings(kernel: Kernel, context: Context) -> Kernel:
-    lowering = _Rings(context)
+    lowering = _Rings(context, set(_released_elsewhere(kernel.body)))
     body = walk.transform(kernel.body, lowering.statement)
     body = (*(Store(counter, (ZERO,), const(0, int32)) for counter in lowering.counters.values()), *body)
     if context.workers_barrier is None or context.bulk_engine is None:
@@ -50,9 +52,26 @@ def _wrapped(value: Expr, modulus: int) -> Expr:
     return value % modulus if modulus & modulus - 1 == 0 else select(value < modulus, value, value - modulus)
 
 
+def _released_elsewhere(body: Body) -> Iterator[Ring]:
+    """The rings whose releases do not each follow their own wait, in the same body, with no other turn between."""
+    held: set[Ring] = set()
+    for stmt in body:
+        for inner in walk.bodies(stmt):
+            yield from _released_elsewhere(inner)
+            yield from held & {each.ring for each in walk.statements(inner) if isinstance(each, RingOp)}
+        if isinstance(stmt, RingOp) and stmt.turn in (Turn.WAIT, Turn.RELEASE):
+            if (stmt.ring in held) == (stmt.turn is Turn.WAIT):
+                yield stmt.ring
+            held ^= {stmt.ring}
+    yield from held
+
+
 class _Rings:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, counted: set[Ring]) -> None:
         self.context = context
+        self.counted = counted
+        """The rings whose releases need a counter. The others release the slot in `awaited`."""
+        self.awaited: dict[Ring, Expr] = {}
         self.counters: dict[tuple[object, Turn], Buffer] = {}
 
     def statement(self, stmt: Stmt) -> Body | None:
@@ -91,14 +110,18 @@ class _Rings:
         if op.turn is Turn.COMMIT:
             return []  # The bytes that arrive complete the phase.
         signals, memory = context.bulk_engine.signals, context.flat(ring.signals)
-        code, slot, parity = self._next(op)
+        is_known = op.turn is Turn.RELEASE and ring not in self.counted
+        code, slot, parity = ([], self.awaited[ring], ZERO) if is_known else self._next(op)
         full, empty = Run(memory, slot), Run(memory, slot + ring.depth)
         if op.turn is Turn.ACQUIRE:
             return [*code, *signals.wait(empty, 1 - parity), *signals.arrive(full, ring.slot_bytes)]
         if op.turn is Turn.WAIT:
+            self.awaited[ring] = slot
             return [*code, *signals.wait(full, parity)]
-        first_lane = (context.thread % context.target.lanes).equals(0)
-        return [*code, WaveBarrier(), *loops.guarded(first_lane, signals.arrive(empty))]
+        engine, lane = context.bulk_engine, context.thread % context.target.lanes
+        if ring.blocks > 1 and isinstance(engine, PairEngine):
+            return [*code, WaveBarrier(), *loops.guarded(lane < ring.blocks, engine.arrive_in(empty, lane))]
+        return [*code, WaveBarrier(), *loops.guarded(lane.equals(0), signals.arrive(empty))]
 
 
 def _with_roles(kernel: Kernel, body: Body, engine: BulkEngine, context: Context) -> Kernel:
@@ -119,15 +142,19 @@ def _with_roles(kernel: Kernel, body: Body, engine: BulkEngine, context: Context
         assert ring.signals is not None
         memory, slot = context.flat(ring.signals), loops.counter("slot", ring.depth)
         full = engine.signals.initialise(Run(memory, slot), 1)
-        empty = engine.signals.initialise(Run(memory, slot + ring.depth), context.threads // context.target.lanes)
+        waves = ring.blocks * context.threads // context.target.lanes
+        empty = engine.signals.initialise(Run(memory, slot + ring.depth), waves)
         setup += loops.unrolled([slot], [*full, *empty])
     prepare = dict.fromkeys(s for stmt in everything if isinstance(stmt, BulkCopy) for s in stmt.plan.prepare)
+    # A block of a pair may not signal its partner before that is ready, nor leave while it may still be signalled.
+    meet = engine.meet if context.cluster > 1 and isinstance(engine, PairEngine) else ()
     roles = (
         *start,
         ThreadGroup(context.threads, 1, (*prepare, *setup, *engine.fence)),
-        Barrier(),
+        *(meet or [Barrier()]),
         ThreadGroup(0, context.threads, (*take, Let(context.thread, thread), *workers.body)),
         ThreadGroup(context.threads, threads - context.threads, (*give, producer)),
+        *meet,
     )
     settled = walk.Substitution({context.resident: const(resident)})
     body = located(settled.body(roles), Barrier(span=kernel.span))

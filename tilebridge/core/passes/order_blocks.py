@@ -77,7 +77,7 @@ def order_blocks(kernel: Kernel, context: Context) -> Kernel:
         turns = ceildiv(tiles - block, running)
         turn, tile = Var.below("turn", turns), Var.below("tile", tiles)
         work = (Let(tile, block + turn * running), *_coordinates(tile, kernel, band), *body)
-        return (BlockLoop(turn, turns, work, span=kernel.span),)
+        return (BlockLoop(turn, turns, work, tiles=tiles, span=kernel.span),)
 
     roles = context.workers_barrier is not None
     body = tuple(walk.with_bodies(role, place) for role in kernel.body) if roles else place(kernel.body)
