@@ -51,6 +51,8 @@ def defer_sums(kernel: Kernel, context: Context) -> Kernel:
     def change(loop: Stmt) -> Body | None:
         if not isinstance(loop, For) or isinstance(loop, BlockLoop) or loop.extent.high < 2:
             return None
+        if any(load.buffer.space is Space.FRAGMENT for load in walk.loads([loop.extent])):
+            return None
         before: Body = ()
         after: Body = ()
         for fold in loop.body if len(loop.body) <= _LONGEST_BODY else ():
@@ -111,7 +113,8 @@ def _assignment(stmt: Stmt) -> Store | None:
 def _parts(fold: Reduce, body: Body, context: Context) -> list[Buffer]:
     """All that is made from the sum, if each can be kept in parts."""
     parts = [fold.dests[0].buffer]
-    layout, factors = context.layouts[parts[0]], {}
+    layout = context.layouts[parts[0]]
+    stores: dict[Stmt, Store] = {}
     for part in parts:
         for stmt in (each for each in body if each is not fold and context.effects(each).touches(part)):
             store = _assignment(stmt)
@@ -121,9 +124,9 @@ def _parts(fold: Reduce, body: Body, context: Context) -> list[Buffer]:
                 or {stmt.layout, context.layouts[store.buffer]} != {layout}
             ):
                 return []
-            factors[stmt] = store
+            stores[stmt] = store
             parts += [store.buffer] * (store.buffer not in parts)
-    found = {stmt: _factors(store.value, store, parts) for stmt, store in factors.items()}
+    found = {stmt: _factors(store.value, store, parts) for stmt, store in stores.items()}
     if None in found.values() or fold.sources[0].buffer in parts:
         return []
     if not parts[0].dtype.is_float or context.options.fast_math:
@@ -132,7 +135,7 @@ def _parts(fold: Reduce, body: Body, context: Context) -> list[Buffer]:
     for stmt in body:
         if stmt is fold and not _is_power(values.of(fold.sources[0].buffer)):
             return []
-        if not all(_is_fraction(values.at(factor, factors[stmt])) for factor in found.get(stmt) or ()):
+        if not all(_is_fraction(values.at(factor, stores[stmt])) for factor in found.get(stmt) or ()):
             return []
         values.run(stmt, context)
     return parts

@@ -9,7 +9,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from tilebridge.core import occupancy
-from tilebridge.core.ir import Body, Buffer, For, Kernel, Load, Space, Stmt, Store, walk
+from tilebridge.core.ir import Body, Buffer, Expr, For, Kernel, Space, Stmt, Store, walk
 from tilebridge.core.ir.scheduled import BlockLoop, PlannedGemm, RingOp, Spread
 from tilebridge.core.matrix_units import is_background_gemm
 from tilebridge.core.passes.context import Context
@@ -39,7 +39,7 @@ def _with_reads(loop: For, context: Context) -> Iterator[Stmt]:
         if not (awaited and isinstance(stmt, Spread)):
             yield stmt
             continue
-        copies: dict[Load, Load] = {}
+        copies: dict[Expr, Expr] = {}
         for load in walk.loads(value for inner in stmt.body for value in walk.expressions(inner)):
             words = -(-stmt.layout.registers * load.dtype.bytes // 4)
             is_constant = load.buffer in slots and load.buffer.storage not in effects.writes
