@@ -26,6 +26,8 @@ class Thrift:
     persistent: bool = True
     staged_stores: bool = True
     staged_loads: bool = True
+    producer: bool = True
+    """Its rings live from the start, so those of successive loops cannot share memory."""
     fewer_stages: int = 0
     window: int = 1 << 40
     """The most bytes that one exchange between threads may take. Larger ones go in several rounds."""
