@@ -10,10 +10,12 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import psutil
 import pytest
 
-from tilebridge.bench import collection, jobs, results
+from tilebridge.bench import catalogue, collection, jobs, results, tables
 from tilebridge.bench.contenders import BRIDGED, OURS, TILELANG, TRITON
-from tilebridge.bench.method import ROUNDS
+from tilebridge.bench.method import ROUNDS, Race
+from tilebridge.bench.runner import Runner
 from tilebridge.bench.settings import Settings
+from tilebridge.bench.sites import Site
 from tilebridge.bench.suite import default_targets, run_suite
 
 SIM = "sim:cuda:sm_80"
@@ -174,3 +176,14 @@ def test_on_a_device_a_cold_compile_runs_to_its_first_result():
     (found,) = run_suite(Settings("^compile-layers", ["cpu"]))
     (timing,) = found.best
     assert not found.failures and timing.memory > 0 and "the binary was ready after" in timing.remark
+
+
+def test_a_base_takes_turns_and_is_compared_by_rate_but_is_no_peer(tmp_path):
+    runner = Runner(Settings(languages=["tile"]), Site.of("cpu"))
+    runner.add(dataclasses.replace(catalogue.add("long", 4096), base=catalogue.add("short", 1024)), quick=True)
+    race = Race("long", runner, {})
+    seconds = race.round()
+    results.save(tmp_path / "run.json", [race.result])
+    (row,) = results.load(tmp_path / "run.json")[0].rows
+    assert row.kept[0] == pytest.approx(4 * seconds["base"] / seconds[OURS]) and set(row.ratios) == {"PyTorch"}
+    assert "the rate of its base" in tables.progress(race.result)

@@ -9,3 +9,5 @@ TILELANG = "TileLang"
 LANGUAGES = {"tile": OURS, "triton": BRIDGED}
 """Our own contender for each source language."""
 OWN = tuple(LANGUAGES.values())
+BASE = "base"
+"""Our own kernel for another workload, which is no peer."""

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, NullFormatter, PercentFormatter
 
 from tilebridge.bench import tables
-from tilebridge.bench.contenders import BRIDGED, OURS, OWN
+from tilebridge.bench.contenders import BASE, BRIDGED, OURS, OWN
 from tilebridge.bench.results import Row, Run, worst_first
 
 STYLE = {
@@ -110,7 +110,9 @@ def scaling_curves(run: Run) -> Any:
         return None
     across = min(len(series), 3)
     down = math.ceil(len(series) / across)
-    colours = _colours(list(dict.fromkeys(each.contender for result in timed for each in result.best)))
+    colours = _colours(
+        list(dict.fromkeys(each.contender for result in timed for each in result.best if each.contender != BASE))
+    )
     with matplotlib.rc_context(STYLE):
         figure = Figure((9 if across > 1 else 5, 3 * down), layout="constrained")
         for at, (name, results) in enumerate(series.items()):

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from tilebridge.bench.contenders import BRIDGED, OWN
+from tilebridge.bench.contenders import BASE, BRIDGED, OWN
 from tilebridge.core.errors import ArgumentError
 from tilebridge.runtime.worker import explain
 
@@ -68,6 +68,8 @@ class Result:
     peak_flops: float = 0
     """The device's FLOP/s for this workload's dtype, or 0 where unknown."""
     peak_bytes: float = 0
+    base_share: float = 0
+    """This workload's work over that of its base, if it has one."""
     busy: bool = False
     """Whether it was timed on a host with more work than cores, which can slow a threaded peer a hundredfold."""
     machine: dict[str, str] = field(default_factory=dict)
@@ -115,7 +117,7 @@ class Row(NamedTuple):
     @property
     def peers(self) -> list[Timing]:
         """Those that were timed, fastest first."""
-        timed = [each for each in self.result.best if each.contender not in OWN and each.seconds]
+        timed = [each for each in self.result.best if each.contender not in (*OWN, BASE) and each.seconds]
         return sorted(timed, key=lambda each: each.median)
 
     @property
@@ -123,6 +125,14 @@ class Row(NamedTuple):
         """Our speed over each peer's: above 1, we are ahead."""
         ours = self.timed
         return {each.contender: each.median / ours.median for each in self.peers} if ours else {}
+
+    @property
+    def kept(self) -> tuple[float, Timing] | None:
+        """The tile source's rate over that of its base, and the base's time."""
+        base = next((each for each in self.result.best if each.contender == BASE and each.seconds), None)
+        if base is None or self.contender == BRIDGED or not (ours := self.timed):
+            return None
+        return self.result.base_share * base.median / ours.median, base
 
     @property
     def share(self) -> float | None:

@@ -22,7 +22,7 @@ import torch
 
 from tilebridge.bench import languages, resources, roofline, triton_source, waiting
 from tilebridge.bench.collection import collect
-from tilebridge.bench.contenders import BRIDGED, INTERPRETER, LANGUAGES, OURS, OWN, TILELANG, TRITON
+from tilebridge.bench.contenders import BASE, BRIDGED, INTERPRETER, LANGUAGES, OURS, OWN, TILELANG, TRITON
 from tilebridge.bench.method import Contents
 from tilebridge.bench.results import Result, Timing
 from tilebridge.bench.settings import Settings
@@ -56,6 +56,7 @@ class _Entry(NamedTuple):
 class _Entrant(NamedTuple):
     timing: Timing
     run: Callable[[], object]
+    stage: Stage | None
 
 
 class Runner:
@@ -205,11 +206,13 @@ class Runner:
                 run = prepare()
                 if stage:
                     stage.check(run, returns)
-                timing.seconds = [self._estimate(run)] if site.timed else []
-                right.append(_Entrant(timing, run))
+                timing.seconds = [self._estimate(run, stage)] if site.timed else []
+                right.append(_Entrant(timing, run, stage))
             except Exception as error:
                 timing.error, timing.fits = explain(error), not isinstance(error, ResourceError)
                 self.synchronize()
+        if workload.base and site.timed and any(each.timing.contender == OURS for each in right):
+            right += self._qualify_base(workload, workload.base, result)
         best: dict[str, _Entrant] = {}
         for entrant in sorted(right, key=lambda each: each.timing.seconds):
             best.setdefault(entrant.timing.contender, entrant)
@@ -222,6 +225,22 @@ class Runner:
                     result.bytes = sum(each.nbytes for each in stage.tensors)
                 peaks = roofline.peaks(result, stage.tensors, site.device, self.settings.peaks, probe)
                 result.peak_flops, result.peak_bytes = peaks
+
+    def _qualify_base(self, workload: Workload, base: Workload, result: Result) -> Iterator[_Entrant]:
+        """Each right configuration of the base. With no FLOPs or bytes to compare, the two do equal work."""
+        works = [(workload.flops, base.flops), (workload.bytes, base.bytes), (1, 1)]
+        result.base_share = next(own / other for own, other in works if own and other)
+        stage = Stage(base, self.site)
+        for config in base.configs[: 1 if self.settings.quick else None]:
+            result.tried.append(timing := Timing(BASE, dict(config)))
+            try:
+                build = languages.trace(OURS, base.kernel, {**base.sizes, **config}, self.site.destination.name)
+                stage.check(run := stage.bind(build()), returns=False)
+                timing.seconds = [self._estimate(run, stage)]
+                yield _Entrant(timing, run, stage)
+            except Exception as error:
+                timing.error, timing.fits = explain(error), not isinstance(error, ResourceError)
+                self.synchronize()
 
     def _entrants(self, workload: Workload) -> Iterator[tuple[Timing, Callable[[], Any], bool]]:
         """Each configuration of each contender, what gives its launch, and whether that returns the result."""
@@ -247,17 +266,17 @@ class Runner:
 
     def round(self) -> dict[str, float]:
         """The seconds of one run of each contender that qualified."""
-        return {name: self._time(each.run, each.timing.median) for name, each in self._best.items()}
+        return {name: self._time(each.run, each.stage, each.timing.median) for name, each in self._best.items()}
 
-    def _estimate(self, run: Callable[[], object]) -> float:
-        once = self._time(run, 1)
-        return once if once > _ROUND_SECONDS else self._time(run, _ROUND_SECONDS / 5)
+    def _estimate(self, run: Callable[[], object], stage: Stage | None) -> float:
+        once = self._time(run, stage, 1)
+        return once if once > _ROUND_SECONDS else self._time(run, stage, _ROUND_SECONDS / 5)
 
-    def _time(self, run: Callable[[], object], about: float) -> float:
+    def _time(self, run: Callable[[], object], stage: Stage | None, about: float) -> float:
         """The seconds of one run, from as many as fill a round if each takes `about` that long."""
-        assert self._stage
+        assert stage
         assert self.site.device
-        if self._stage.workload.clock == "launch":
+        if stage.workload.clock == "launch":
             launches = _LAUNCHES if about < 10 * _ROUND_SECONDS else 1
             self.synchronize()
             start = time.perf_counter()
@@ -266,4 +285,4 @@ class Runner:
             self.synchronize()
             return (time.perf_counter() - start) / launches
         runs = min(max(int(_ROUND_SECONDS / about), 3), 30) if about < 10 * _ROUND_SECONDS else 1
-        return max(statistics.median(measure(run, self.site.device, runs, self._stage.reset)), 1e-9)
+        return max(statistics.median(measure(run, self.site.device, runs, stage.reset)), 1e-9)

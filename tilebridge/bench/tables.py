@@ -63,9 +63,10 @@ def outcome(row: Row) -> str:
 
 def _against(row: Row) -> str:
     ratios = row.ratios
-    return ", ".join(
-        f"{ratio(ratios[each.contender])} {each.contender} ({duration(each)})" for each in row.peers if ratios
-    )
+    parts = [f"{ratio(ratios[each.contender])} {each.contender} ({duration(each)})" for each in row.peers if ratios]
+    if kept := row.kept:
+        parts.append(f"{ratio(kept[0])} the rate of its base ({duration(kept[1])})")
+    return ", ".join(parts)
 
 
 def problems(result: Result) -> list[str]:

@@ -57,3 +57,5 @@ class Workload:
     """Whether Triton's interpreter is a peer on the host."""
     series: str = ""
     """Workloads of one series differ only in size, and make a scaling curve."""
+    base: Workload | None = None
+    """What this one is a variant of. Our tile kernel for it takes turns here too, and the two rates are compared."""
