@@ -265,11 +265,14 @@ def _tensor_cores(quick: bool) -> Iterator[Workload]:
     ]
     yield split_gemm("gemm-256x256x32768-split", *size(256, 256, 32768), splits)
     shape = (1, 2, 256, 128) if quick else (4, 16, 8192, 128)
-    yield attention("attention", shape, causal=False)
+    yield (plain := attention("attention", shape, causal=False))
     yield attention("attention-causal", shape, causal=True)
-    yield attention("attention-bias-matrix", shape, causal=False, bias="matrix")
-    yield attention("attention-bias-slope", shape, causal=False, bias="slope")
-    yield attention("attention-window", shape, causal=True, window=shape[2] // 2)
+    for variant in (
+        attention("attention-bias-matrix", shape, causal=False, bias="matrix"),
+        attention("attention-bias-slope", shape, causal=False, bias="slope"),
+        attention("attention-window", shape, causal=True, window=shape[2] // 2),
+    ):
+        yield dataclasses.replace(variant, base=plain)
     yield attention_backward("attention-backward", shape, causal=False)
     yield attention_backward("attention-backward-causal", shape, causal=True)
     yield dual_gemm("dual-gemm", *size(4096, 4096, 4096))

@@ -179,11 +179,13 @@ def _thriftier(context: Context) -> Thrift | None:
         return dataclasses.replace(thrift, persistent=False)
     if thrift.staged_stores and context.has_staged_stores:
         return dataclasses.replace(thrift, staged_stores=False)
+    lean = Thrift(extra_stages=False, staged_loads=False, producer=thrift.producer, window=thrift.window)
     if context.has_staged_loads:
-        return Thrift(extra_stages=False, staged_loads=False, window=thrift.window)
-    lean = Thrift(extra_stages=False, staged_loads=False, window=thrift.window)
+        return lean
     if context.deepest_ring > 1:
         return dataclasses.replace(lean, fewer_stages=thrift.fewer_stages + max(context.deepest_ring // 16, 1))
+    if thrift.producer and context.workers_barrier is not None:
+        return dataclasses.replace(lean, producer=False)
     smaller = [size for size in _WINDOWS if size < min(thrift.window, context.largest_exchange)]
     return dataclasses.replace(lean, window=smaller[0]) if smaller else None
 

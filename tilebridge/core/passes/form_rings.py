@@ -107,6 +107,9 @@ def _bulk_plans(kernel: Kernel, streams: list[Stream], context: Context) -> dict
     if not context.options.warp_specialize:
         context.note(loop.span, "no producer role: warp specialisation is turned off")
         return {}
+    if not context.thrift.producer:
+        context.note(loop.span, "no producer role: its rings do not all fit in shared memory at once")
+        return {}
     if context.threads % engine.group_threads or 2 * context.threads > context.target.max_threads:
         most = context.target.max_threads // 2
         context.note(
