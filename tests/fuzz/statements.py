@@ -18,7 +18,7 @@ _LARGEST_TILE = 1 << 16
 def several(writer, count):
     simple = (elementwise, elementwise, elementwise, copy, copy, reduction, reduction, scan, gemm, atomic, view)
     for _ in range(count):
-        nested = (branch, loop, pipeline) if writer.depth < _DEEPEST - 1 else ()
+        nested = (branch, loop, pipeline, writer.pick(loop, running_sums)) if writer.depth < _DEEPEST - 1 else ()
         own = () if writer.has_roles else (per_thread, per_thread)
         writer.pick(*simple, *own, several_stores, *nested)(writer)
         if not writer.depth and not writer.may_return and writer.chance(3):
@@ -426,6 +426,27 @@ def loop(writer):
             with writer.block(f"if {expressions.condition(writer, [], writer.tiles)}"):
                 writer.line(writer.pick("break", "continue"))
             several(writer, 1)
+
+
+def running_sums(writer):
+    """A loop sums the rows of one or two tiles, and combines the sums with totals that outlast it."""
+    writer.kinds.update(["loop", "reduction"])
+    shape, dtype = writer.extents[:2], writer.pick("int32", "int32", "int64", "float32")
+    dim, name, trips = writer.pick(1, 1, 0), writer.name("k"), writer.pick(2, 3)
+    kept = (shape[1 - dim],)
+    totals = [load(writer, kept, dtype, "fragment") for _ in range(writer.pick(1, 2))]
+    each = f"for i in T.Parallel({kept[0]})"
+    with writer.block(f"for {name} in T.serial({trip_count(writer, trips)})"), scope(writer, (name, trips)):
+        sums = [writer.allocate(kept, dtype, "fragment") for _ in range(writer.pick(1, 2))]
+        for dest in sums:
+            (terms := load(writer, shape, dtype, "fragment")).is_read = True
+            writer.line(f"T.reduce_sum({terms}, {dest}, dim={dim})")
+        for total in totals:
+            own, a, b, other = (tile.at("i") for tile in (total, sums[0], sums[-1], writer.pick(*totals)))
+            term = writer.pick(a, b, f"{a} * {b}", f"{a} * 3", f"({a} + {b})", f"({a} + {other})", f"({a} + 1)")
+            with writer.block(each):
+                writer.line(f"{own} = {writer.pick(own, own, f'{own} * -2', f'{own} * {b}')} + {term}")
+        several(writer, writer.pick(0, 0, 0, 1))
 
 
 def _while(writer, name, trips):
