@@ -368,3 +368,30 @@ def test_a_launch_whose_vectors_span_two_quotients_does_not_reuse_the_program_of
         wanted = x * np.repeat(weights, size // channels) * math.exp(0.5)
         launch(scale_by_channel, (1,), x, weights, size, channels, 2.0)
         assert_allclose(x, wanted, rtol=1e-5)
+
+
+@triton.jit
+def recurrences(x, out, rounds):
+    i = tl.arange(0, 4)
+    now, count = tl.load(x + i), tl.zeros((4,), tl.int32)
+    before = now * 10
+    for _ in range(rounds):
+        count += (now < 12).to(tl.int32)
+        now, before = before + 1, now
+    old = now * 0
+    while tl.max(tl.abs(now - old)) > 1:
+        old, now = now, now / 2
+    tl.store(out + i, now)
+    tl.store(out + 4 + i, before)
+    tl.store(out + 8 + i, count)
+
+
+def test_carried_tiles_see_each_others_values_of_the_same_round(launch):
+    x, out = np.float32([0, 1, 2, 11]), np.zeros((3, 4), np.float32)
+    launch(recurrences, (1,), x, out, 5)
+    now, before, count, old = x, x * 10, 0, 0
+    for _ in range(5):
+        now, before, count = before + 1, now, count + (now < 12)
+    while abs(now - old).max() > 1:
+        old, now = now, now / 2
+    assert_array_equal(out, [now, before, count])

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from tilebridge.core.ir import INDEX, Expr, Var, cast, const, maximum, minimum, walk
 from tilebridge.core.ir.dtypes import boolean
 
-_OVERFLOW = 1 << 30
+_OVERFLOW, _LARGEST = 1 << 30, 1 << 32
 
 
 @dataclass(frozen=True)
@@ -47,13 +47,19 @@ class Assumptions:
     def __init__(self, is_general: bool) -> None:
         self.is_general = is_general
         self.relied_on: list[Expr] = []
-        """In a general kernel, which has no guards: what is yet to be asserted. That nothing overflows is not."""
+        """In a general kernel, which has no guards: what is yet to be asserted."""
+        self.asserts_overflow = False
+        """Where it is off, an index that Triton would wrap is exact. That serves addresses and their masks."""
         self.sample: dict[Var, int] = {}
         """The integers that are known at launch, with their values in the sample."""
         self.extents: dict[Var, Expr] = {}
         """The extent of each block index and loop counter."""
         self.answers: dict[Bound, bool] = {}
         self._in_sample = _AtLaunch(self.sample, self.extents)
+
+    def __getstate__(self) -> dict[str, object]:
+        """Without what it has worked out for the sample."""
+        return vars(self) | {"_in_sample": _AtLaunch(self.sample, self.extents)}
 
     def is_known_at_launch(self, value: Expr) -> bool:
         return not value.reads_memory and value.free <= self.sample.keys()
@@ -68,7 +74,8 @@ class Assumptions:
         holds = self.answers.setdefault(bound, self._in_sample.holds(bound))
         if holds and self.is_general:
             number = cast(value, INDEX)
-            tests = [number >= low] * (low > -_OVERFLOW) + [number <= high] * (high < _OVERFLOW)
+            most = _LARGEST if self.asserts_overflow else _OVERFLOW
+            tests = [number >= low] * (low > -most) + [number <= high] * (high < most)
             self.relied_on += [value] if value.dtype is boolean else tests
         return holds
 

@@ -37,6 +37,15 @@ Handler: TypeAlias = Callable[..., Any]
 """Takes the builder, the operation and its operands. Gives the result, a list of them, or None if there is none."""
 H = TypeVar("H", bound=Handler)
 HANDLERS: dict[str, Handler] = {}
+_PURE = ("arith.", "tt.splat", "tt.broadcast", "tt.expand_dims", "tt.reshape", "tt.trans")
+_ADDRESSING = ("tt.addptr", "tt.advance", "tt.make_tensor_ptr", "tt.make_tensor_descriptor", "tt.descriptor_load")
+_ADDRESS_OPERANDS = {
+    "tt.load": (0, 1),
+    "tt.store": (0, 2),
+    "tt.atomic_rmw": (0, 2),
+    "tt.descriptor_store": (0, 2, 3, 4, 5, 6),
+    "scf.for": (0, 1, 2),
+}
 
 
 def handles(*names: str) -> Callable[[H], H]:
@@ -45,6 +54,17 @@ def handles(*names: str) -> Callable[[H], H]:
         return handler
 
     return register
+
+
+def _makers_of_data(module: Operation) -> set[Operation]:
+    """The operations whose results may end up as more than an address, a mask or a loop's bound."""
+    found: set[Operation] = set()
+    for op in reversed(list(module.walk())):
+        if op.name in _ADDRESSING or (op.name.startswith(_PURE) and op not in found):
+            continue
+        skipped = _ADDRESS_OPERANDS.get(op.name, ())
+        found.update(each.source for n, each in enumerate(op.operands) if each.source and n not in skipped)
+    return {op for op in found if op.name.startswith("arith.")}
 
 
 class Builder:
@@ -58,6 +78,7 @@ class Builder:
         self.stages = stages
         self.has_dots = any(op.name in ("tt.dot", "tt.dot_scaled") for op in module.walk())
         self.assumptions: Assumptions = parameters.assumptions
+        self.makers_of_data = _makers_of_data(module) if self.assumptions.is_general else set()
         self.integers = Integers(self.assumptions)
         self.items: dict[Result, Item] = {}
         self.body: list[Stmt] = []
@@ -101,7 +122,11 @@ class Builder:
         for test in tests:
             axes = sorted(test.free & self.integers.axes, key=lambda axis: axis.order)
             whole = throughout(test, axes)
-            check = Assert(test if whole is None else whole, "the port does not cover these sizes", span=self.span)
+            check = Assert(
+                test if whole is None else whole,
+                "the port does not cover these sizes: port a launch that has them",
+                span=self.span,
+            )
             if whole is None:
                 self.parallel(axes, [check])
             elif whole is not TRUE and all(

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tilebridge.core.effects import Mode, accesses
@@ -39,6 +39,15 @@ def cell(builder: Builder, name: str, like: Value) -> Load:
     return builder.tile(name or "value", like.dtype, [ZERO], Space.LOCAL, squeezed=False)
 
 
+def _snapshot(builder: Builder, element: Load, value: Expr) -> Expr:
+    """The value in storage of its own, even if it is just another tile's element."""
+    if value.free.isdisjoint(element.args):
+        return builder.let(element.buffer.name, value)
+    copy = builder.tile(element.buffer.name, value.dtype, [axis for axis in element.args if axis in value.free])
+    builder.assign(copy, value)
+    return copy
+
+
 def assign_all(builder: Builder, pairs: Sequence[tuple[Load, Expr]]) -> None:
     """All values are read before any is written."""
     waiting = [(element, value) for element, value in pairs if element is not value]
@@ -46,7 +55,7 @@ def assign_all(builder: Builder, pairs: Sequence[tuple[Load, Expr]]) -> None:
     for place, (element, value) in enumerate(waiting):
         written = {other.buffer for other, _ in waiting[: place + 1]}
         is_stale = any(load.buffer in written and load is not element for load in walk.loads([value]))
-        ready.append(builder.computed(Value(value, element.args), element.buffer.name).expr if is_stale else value)
+        ready.append(_snapshot(builder, element, value) if is_stale else value)
     for (element, _), value in zip(waiting, ready, strict=True):
         builder.assign(element, value)
 
@@ -94,17 +103,19 @@ class Carried:
         var = builder.let(Var(self.storage.buffer.name, start.dtype, low, high, self.divisor or 1), self.storage)
         return start.holding(self._base + var if self.divisor else var)
 
-    def revised(self, builder: Builder, old: Value, new: Value, body: Sequence[Stmt], counter: Var | None) -> Carried:
-        """The guess that is left after a round that turned `old` into `new`."""
+    def revised(
+        self, builder: Builder, old: Value, new: Value, varies: Callable[[Expr], bool], counter: Var | None
+    ) -> Carried:
+        """The guess that is left after a round that turned `old` into `new`. `varies` tells what differs by round."""
         if new.pointee != old.pointee and old.pointee and old.pointee.root:
             return Carried.hopeful(builder, self.name, alike(builder, [self.start, new])[0], counter is not None)
         if self.step is None and not self.divisor:
             return self
         new = alike(builder, [old, new])[1]
         change = builder.integers.lifted(new.expr) - builder.integers.lifted(old.expr)
-        if change is self.step:
+        if change is self.step and not varies(change):
             return self
-        if self.may_step and counter not in change.free and not depends_on(change, body):
+        if self.may_step and not varies(change):
             return dataclasses.replace(self, step=change, may_step=False)
         if not change.free.isdisjoint(old.axes):
             return Carried(self.name, self.start, cell(builder, self.name, self.start))

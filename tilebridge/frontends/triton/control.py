@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -73,6 +74,7 @@ def _settled(builder: Builder, result: Result, value: Value) -> Value:
 
 def _run(builder: Builder, op: Operation) -> None:
     builder.op, builder.span = op, op.span or builder.span
+    builder.assumptions.asserts_overflow = op in builder.makers_of_data
     builder.work += 1
     if builder.work > _MOST_WORK:
         raise UnsupportedError("the kernel is too long, or nests too many loops or early returns", builder.span)
@@ -217,6 +219,13 @@ def _map(builder: Builder, op: Operation, *values: Value) -> list[Value]:
     return [Value(expr, values[0].axes) for expr in merged]
 
 
+def _varies(counter: Var | None, body: Sequence[Stmt], guesses: Sequence[Carried], value: Expr) -> bool:
+    """Whether it may differ between rounds. The body does not yet write the carried tiles."""
+    carried = {guess.storage.buffer for guess in guesses}
+    is_carried = any(load.buffer in carried for load in walk.loads([value]))
+    return counter in value.free or is_carried or depends_on(value, body)
+
+
 def _iterate(
     builder: Builder,
     names: Sequence[Result],
@@ -237,7 +246,8 @@ def _iterate(
             [y for y in yielded if isinstance(y, Window)],
         )
         rounds = list(zip(guesses, old, flattened(yielded), strict=True))
-        revised = [guess.revised(builder, before, after, body, counter) for guess, before, after in rounds]
+        varies = functools.partial(_varies, counter, body, guesses)
+        revised = [guess.revised(builder, before, after, varies, counter) for guess, before, after in rounds]
         if all(new is guess for new, guess in zip(revised, guesses, strict=True)):
             break
         guesses = revised
