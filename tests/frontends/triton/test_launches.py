@@ -186,6 +186,7 @@ def test_errors_name_the_line_and_the_cause():
         ((1,), (x, 1.0, 2.0), {}, "takes 2 positional"),
         ((1,), (x, 1.0), {"num_wraps": 2}, "'num_wraps' is neither"),
         ((1,), (frozen, 1.0), {}, "'out' is read-only"),
+        ((-1,), (x, 1.0), {}, "negative extent"),
         ((1.5,), (x, 1.0), {}, "tuple of integers"),
         ((1, 1, 1, 1), (x, 1.0), {}, "4 axes"),
     ]:

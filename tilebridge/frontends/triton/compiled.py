@@ -163,6 +163,7 @@ class Compiled:
         self.choice: Choice | None = None
         self._latest: tuple[JITKernel, Variant] | None = None
         self._modules: dict[Target, tuple[str, mlir.Operation]] = {}
+        self._identities: dict[Target, str | None] = {}
         self._choices: dict[Hashable, list[Choice]] = {}
         self._places: dict[tuple[Place | None, ...], tuple[Destination, Device]] = {}
         self.leaf_at = [leaf for leaf in self.layout.leaves for _ in range(3 if leaf.is_pointer else 1)]
@@ -181,19 +182,38 @@ class Compiled:
         pads = tuple([follow(arguments, path) == "nan" for path in self.layout.descriptors])
         facts = [integer_facts(numbers[at], leaf) for at, leaf in self._sized]
         facts += [offset_facts(numbers[at + 2]) for at in aliases]
-        choices = self._choices.setdefault((target, pads, grid_limits(numbers[-3:]), *facts, *aliases.items()), [])
+        coarse = (pads, grid_limits(numbers[-3:]), *facts, *aliases.items())
+        choices = self._choices.setdefault((target, coarse), [])
         for choice in choices:
             if choice.accepts(numbers):
                 return choice
-        from tilebridge.frontends.triton.importer import Imported
-
         with _lock:
-            module = self.module_for(target)[1]
-            parameters = Parameters(self.layout.leaves, numbers, aliases, self.span)
-            choice = Choice(Imported(module, parameters, pads, self.options, target))
+            choice = self._imported(numbers, aliases, pads, target, coarse)
         choices.append(choice)
         self.name = choice.imported.name
         return choice
+
+    def _imported(
+        self, numbers: Sequence[Any], aliases: Mapping[int, int], pads: Sequence[bool], target: Target, coarse: object
+    ) -> Choice:
+        """From the disk cache if it can be. Once there is TTIR, that decides what the kernel means."""
+        from tilebridge.frontends.triton import stored
+        from tilebridge.frontends.triton.importer import Imported
+
+        if target not in self._modules:
+            self._identities[target] = stored.identity(self.src, self.options, target)
+        identity, place = self._identities.get(target), 0
+        key = identity, self.layout.leaves, coarse
+        for choice in map(Choice, stored.imports(key)) if identity else ():
+            if choice.accepts(numbers):
+                return choice
+            place += 1
+        parameters = Parameters(self.layout.leaves, numbers, aliases, self.span)
+        imported = Imported(self.module_for(target)[1], parameters, pads, self.options, target)
+        if identity:
+            imported.program(overlapping=False)
+            stored.keep(key, place, imported)
+        return Choice(imported)
 
     def _aliases(
         self, clashes: Sequence[tuple[int, int]], allocations: Mapping[int, Allocation], numbers: list[Any]
@@ -229,6 +249,8 @@ class Compiled:
     ) -> tuple[list[Any], Choice, Variant]:
         if not 1 <= len(grid) <= 3:
             raise ArgumentError(f"the grid has {len(grid)} axes, but must have one to three", self.span)
+        if min(grid) < 0:
+            raise ArgumentError(f"the grid {tuple(grid)} has a negative extent", self.span)
         numbers, allocations = self.layout.read(arguments)
         numbers += [max(extent, 1) for extent in (*grid, 1, 1)[:3]]
         device: Device | None

@@ -92,6 +92,7 @@ class Imported:
             parameters.params
         )
         self.needs_device = builder.needs_device
+        self._programs: dict[bool, Program] = {}
         self._single_wave = self._blocks_if_few()
 
     def _blocks_if_few(self) -> Expr | None:
@@ -102,7 +103,16 @@ class Imported:
             return None
         return assumptions.narrowed(functools.reduce(operator.mul, self.parameters.grid), 1, self.target.usual_units)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Only a port wants the names, and it imports afresh."""
+        return vars(self) | {"names": {}}
+
     def program(self, overlapping: bool) -> Program:
+        if overlapping not in self._programs:
+            self._programs[overlapping] = self._program(overlapping)
+        return self._programs[overlapping]
+
+    def _program(self, overlapping: bool) -> Program:
         parameters, body = self.parameters, tidy(self.body, overlapping, self.has_dots)
         rank = max([1, *(axis + 1 for axis, extent in enumerate(parameters.grid) if static(extent) is None)])
         threads = _threads(body, self.warps, self.target)
