@@ -92,3 +92,18 @@ def test_a_signature_stands_in_for_the_script_and_nothing_is_overwritten(script,
     assert (output.read_text(), script.read_text()) == ("mine", SCRIPT)
     assert port(*arguments, "-o", output, "--force").returncode == 0
     assert "def centre(BLOCK=16" in output.read_text()
+
+
+def test_a_port_does_not_compute_data_exactly_where_triton_wraps(tmp_path, monkeypatch):
+    path = tmp_path / "mix.py"
+    path.write_text(
+        "import triton\nimport triton.language as tl\n\n@triton.jit\ndef mix(out, seed):\n"
+        '    """Scatters the lanes."""\n    i = tl.arange(0, 8)\n    tl.store(out + i, i * seed % 1000)\n'
+    )
+    assert port(f"{path}:mix", "--grid", "1", "out=i32[8]", "seed=5").returncode == 0
+    monkeypatch.setenv("TILEBRIDGE_TARGET", SIM)
+    mix, out = runpy.run_path(tmp_path / "mix_tile.py")["mix"], np.zeros(8, np.int32)
+    mix()(out, 999, 1)
+    assert (out.tolist(), mix.__doc__) == ([i * 999 % 1000 for i in range(8)], "Scatters the lanes.")
+    with pytest.raises(tilebridge.TileError, match="does not cover"):
+        mix()(out, 1_000_000_007, 1)

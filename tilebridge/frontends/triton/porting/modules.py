@@ -9,10 +9,12 @@ from __future__ import annotations
 
 import ast
 import copy
+import inspect
 import itertools
 import math
 import subprocess
 import sys
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -153,7 +155,9 @@ def _heading(found: _Generaliser, name: str, used: set[str]) -> Iterator[str]:
     listed = ", ".join(f"{key}={value!r}" for key, value in fixed.items())
     yield f"@tilebridge.jit({', '.join(settings)})" if settings else "@tilebridge.jit"
     yield f"def {name}({', '.join(f'{key}={value}' for key, value in defaults.items())}):"
-    yield from [f"    {ast.unparse(ast.parse(repr(f'Ported for {listed}.')))}"] if fixed else []
+    about = [inspect.getdoc(found.record.compiled.src.fn.fn) or "", f"Ported for {listed}." * bool(fixed)]
+    if text := "\n\n".join(filter(None, about)):
+        yield textwrap.indent(ast.unparse(ast.parse(repr(text))), "    ")
     yield from (f"    assert {key} in {tuple(values)}" for key, values in allowed.items())
 
 

@@ -35,6 +35,8 @@ class Record:
     aliases: Mapping[int, int]
     before: dict[int, Any] = field(default_factory=dict)
     after: dict[int, Any] = field(default_factory=dict)
+    others: frozenset[Compiled] = frozenset()
+    """The kernel's other specialisations that were launched."""
 
     @property
     def name(self) -> str:
@@ -89,6 +91,8 @@ def recorded(only: str = "") -> Iterator[dict[object, Record]]:
         def launch(stream: int) -> None:
             if function in records and records[function].compiled is compiled:
                 return bound.launch(stream)
+            if earlier := records.get(function):
+                record.others = (earlier.others | {earlier.compiled}) - {compiled}
             record.before = flat_copies(compiled, arguments)
             bound.launch(stream)
             record.after, records[function] = flat_copies(compiled, arguments), record
