@@ -320,7 +320,9 @@ def test_roles_that_share_nothing_run_side_by_side(launch):
     assert "roles run side by side: 32, 64 threads" in explanation and "pipelined" in explanation
 
 
-@pytest.mark.parametrize("order", ["write, read", "read, write", "write, write", "round the loop"])
+@pytest.mark.parametrize(
+    "order", ["write, read", "read, write", "write, write", "round the loop", "write, read, private"]
+)
 def test_roles_with_no_barrier_keep_the_order_of_the_source(launch, order):
     @T.prim_func
     def kernel(Out: T.Tensor((3, 64), "int32")):
@@ -332,6 +334,8 @@ def test_roles_with_no_barrier_keep_the_order_of_the_source(launch, order):
                     if order == "round the loop" and group:
                         T.sync_threads()
                     with T.ws(group):
+                        if "private" in order:
+                            T.sync_threads(3 + group, 128)
                         if (order.split(", ") * 2)[group] == "write" or (order == "round the loop" and group):
                             T.fill(cells, 10 * i + group + 2)
                         else:
@@ -340,5 +344,7 @@ def test_roles_with_no_barrier_keep_the_order_of_the_source(launch, order):
                     T.copy(cells, Out[i, :])
 
     launch(kernel, out := np.zeros((3, 64), np.int32))
-    expected = {"write, read": [2, 12, 22], "write, write": [3, 13, 23]}.get(order, [1, 3, 13])
+    expected = {"write, read": [2, 12, 22], "write, write": [3, 13, 23]}.get(
+        order.removesuffix(", private"), [1, 3, 13]
+    )
     assert (out == np.array(expected)[:, None]).all()

@@ -217,8 +217,11 @@ def _require_waits(roles: list[Role], context: Context) -> None:
         found = (access for stmt in statements for access in own_accesses(stmt) if access.buffer.space in MEMORY)
         return {(context.storage(access.buffer), access.mode is not Mode.READ) for access in found}
 
+    named = [{s.name for s in walk.statements(role.body) if isinstance(s, ir.Barrier)} for role in roles]
+    common = {name for one, another in itertools.combinations(named, 2) for name in one & another} - {None}
+
     def goes_on(stmt: ir.Stmt) -> bool:
-        return not (isinstance(stmt, Wait) or (isinstance(stmt, ir.Barrier) and stmt.name is not None))
+        return not (isinstance(stmt, Wait) or (isinstance(stmt, ir.Barrier) and stmt.name in common))
 
     for stretches in zip(*(_stretches(role.body) for role in roles), strict=True):
         for own, other in itertools.permutations(stretches, 2):
