@@ -29,7 +29,9 @@ def port(
     file, colon, name = source.rpartition(":")
     file, name = (file, name) if colon and name.isidentifier() else (source, "")
     output = output or Path(file).with_name(f"{Path(file).stem}_tile.py")
-    if output.exists() and (not force or output.resolve() == Path(file).resolve()):
+    if output.resolve() == Path(file).resolve():
+        raise ArgumentError(f"{output} is the source itself", hint="Name another file with --output.")
+    if output.exists() and not force:
         raise ArgumentError(f"{output} exists", hint="Name another file with --output, or replace a port with --force.")
     if grid and not name:
         raise ArgumentError("--grid needs a kernel", hint="Write FILE:KERNEL.")
@@ -52,6 +54,8 @@ def port(
         try:
             made = modules.port_of(record)
             typer.echo(f"{made.name}: {checks.check(made, record)}")
+            if record.others:
+                typer.echo(f"  It is the last of {len(record.others) + 1} settings launched. --grid ports any other.")
             ports.append(made)
         except TileError as error:
             typer.echo(f"{record.name} is not ported. {type(error).__name__}: {error}", err=True)
