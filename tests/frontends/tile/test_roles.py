@@ -348,3 +348,23 @@ def test_roles_with_no_barrier_keep_the_order_of_the_source(launch, order):
         order.removesuffix(", private"), [1, 3, 13]
     )
     assert (out == np.array(expected)[:, None]).all()
+
+
+def test_a_role_may_read_what_another_overwrites_once_told_to(launch):
+    @T.prim_func
+    def kernel(Out: T.Tensor((2, 128), "int32")):
+        with T.Kernel(1, threads=256):
+            cells, is_read = T.alloc_shared((128,), "int32"), T.alloc_barrier(128)
+            T.fill(cells, 1)
+            with T.ws(0):
+                T.barrier_wait(is_read, 0)
+                T.fill(cells, 2)
+            with T.ws(1):
+                for i in T.Parallel(128):
+                    Out[0, i] = cells[127 - i]
+                T.barrier_arrive(is_read)
+            T.copy(cells, Out[1, :])
+
+    launch(kernel, out := np.zeros((2, 128), np.int32))
+    assert (out == [[1], [2]]).all()
+    assert "roles run side by side" in tilebridge.compile(kernel, target="sim:cuda:sm_90a").explain()

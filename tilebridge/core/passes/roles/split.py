@@ -225,11 +225,17 @@ def _require_waits(roles: list[Role], context: Context) -> None:
 
     for stretches in zip(*(_stretches(role.body) for role in roles), strict=True):
         for own, other in itertools.permutations(stretches, 2):
-            rivals = uses(other), uses(itertools.takewhile(goes_on, other))
+            rivals = uses(_until_told(other, own)), uses(itertools.takewhile(goes_on, other))
             for stmt in itertools.takewhile(goes_on, own):
                 for buffer, writes in uses([stmt]):
                     if (buffer, True) in rivals[writes]:
                         raise Obstacle(f"a role uses {buffer.name}, which another writes, before any wait", stmt.span)
+
+
+def _until_told(statements: list[ir.Stmt], teller: list[ir.Stmt]) -> Iterator[ir.Stmt]:
+    """Those before the first wait at a barrier where `teller` arrives."""
+    told = {(stmt.phases, stmt.index) for stmt in teller if isinstance(stmt, Arrive)}
+    return itertools.takewhile(lambda s: not (isinstance(s, Wait) and (s.phases, s.index) in told), statements)
 
 
 def _require_arrivals(body: ir.Body) -> None:
