@@ -55,9 +55,14 @@ def defer_sums(kernel: Kernel, context: Context) -> Kernel:
             return None
         before: Body = ()
         after: Body = ()
+        settled: set[Stmt] = set()
         for fold in loop.body if len(loop.body) <= _LONGEST_BODY else ():
             parts = _parts(fold, loop.body, context) if isinstance(fold, Reduce) and _crosses(fold, context) else []
+            users = {stmt for stmt in loop.body if any(map(context.effects(stmt).touches, parts))}
+            if not users.isdisjoint(settled):
+                continue  # It would multiply the parts of one sum by those of another.
             if isinstance(fold, Reduce) and (totals := [part for part in parts if part in lasting]):
+                settled |= users
                 context.note(fold.span, "each thread sums its own part, and the parts meet after the loop")
                 place = loop.body.index(fold)
                 body = (*loop.body[:place], *_own_sum(fold, context), *loop.body[place + 1 :])

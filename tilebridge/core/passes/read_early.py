@@ -43,7 +43,8 @@ def _with_reads(loop: For, context: Context) -> Iterator[Stmt]:
         for load in walk.loads(value for inner in stmt.body for value in walk.expressions(inner)):
             words = -(-stmt.layout.registers * load.dtype.bytes // 4)
             is_constant = load.buffer in slots and load.buffer.storage not in effects.writes
-            if is_constant and load.args[1:] == stmt.vars and words <= spare:
+            is_inside = all(var.high < n for var, n in zip(stmt.vars, load.buffer.extents[1:], strict=False))
+            if is_constant and load.args[1:] == stmt.vars and is_inside and words <= spare:
                 spare -= words
                 tile = context.temporary(load.buffer.name, load.dtype, Space.FRAGMENT, stmt.layout.shape, stmt.span)
                 context.layouts[tile], copies[load] = stmt.layout, tile[stmt.vars]
