@@ -90,7 +90,8 @@ class Choice:
         self._inputs = {var: positions[var] for var in imported.parameters.assumptions.inputs()}
         self._written = {positions[buffer] for buffer in imported.written if buffer in positions}
         self._tensors = {at for holder, at in positions.items() if isinstance(holder, Buffer)}
-        self._verdicts: dict[tuple[int, ...], bool] = {}
+        sample = imported.parameters.assumptions.sample
+        self._verdicts = {tuple([sample[var] for var in self._inputs]): True}
         self._kernels: dict[bool, JITKernel] = {}
         self._variants: dict[Hashable, tuple[JITKernel, Variant]] = {}
         self._slots: list[int] = []

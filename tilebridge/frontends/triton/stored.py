@@ -35,17 +35,21 @@ def _is_tritons(module: str | None) -> bool:
     return (module or "").partition(".")[0] == "triton"
 
 
-def _paths(tree: ast.AST) -> Iterator[list[str]]:
+def _paths(tree: ast.AST) -> dict[tuple[str, ...], None]:
     """Each name in the tree, with the attributes that follow it."""
-    stack = [tree]
-    while stack:
-        node, attributes = stack.pop(), list[str]()
+    found: dict[tuple[str, ...], None] = {}
+    nodes: list[object] = [tree]
+    for node in nodes:
+        attributes: tuple[str, ...] = ()
         while isinstance(node, ast.Attribute):
-            node, attributes = node.value, [node.attr, *attributes]
+            node, attributes = node.value, (node.attr, *attributes)
         if isinstance(node, ast.Name):
-            yield [node.id, *attributes]
-        else:
-            stack += ast.iter_child_nodes(node)
+            found[node.id, *attributes] = None
+        elif isinstance(node, ast.AST):
+            nodes += [getattr(node, field, None) for field in node._fields]
+        elif isinstance(node, list):
+            nodes += node
+    return found
 
 
 class _Speller:
