@@ -48,8 +48,11 @@ def gemm(name: str, m: int, n: int, k: int, configs: Sequence[Config] = _WIDE, *
 
     sizes, tolerance = {"M": m, "N": n, "K": k, **kind}, 1e-2 if dtype == "bfloat16" else 3e-2
     peers, form = {"cuBLAS": library}, {key: value for key, value in kind.items() if key != "dtype"}
-    triton = [{"tile": (128, 256, 64), "warps": 8, "stages": 3}, {"tile": (128, 128, 64), "warps": 4, "stages": 4}]
-    triton = [config | form for config in triton]
+    depth = 64 if dtype == "bfloat16" else 128
+    choices = ((256, 8, 3), (256, 8, 4), (128, 4, 4))
+    triton = [
+        {"tile": (128, width, depth), "warps": warps, "stages": stages, **form} for width, warps, stages in choices
+    ]
     return Workload(name, "gemm", sizes, tensors, reference, configs, triton, peers, 2 * m * n * k, tolerance=tolerance)
 
 
@@ -106,6 +109,7 @@ def attention(name: str, shape: tuple[int, int, int, int], causal: bool, bias: s
         {**sizes, "bias": bias, "window": window},
         tensors,
         reference,
+        configs=({}, {"keys": 64, "stages": 3}),
         triton=[]
         if bias or window
         else [{"tile": (128, n), "warps": 8, "stages": 3, "causal": causal} for n in (128, 64)],
@@ -141,9 +145,12 @@ def attention_backward(name: str, shape: tuple[int, int, int, int], causal: bool
         everywhere = itertools.product(range(batch), range(heads))
         return torch.stack([gradients(at, *tensors)[0] for at in everywhere]).view(shape)
 
-    def last_head_has_right_dk_and_dv(*tensors: Tensor) -> bool:
-        pairs = zip(tensors[8:10], gradients((-1, -1), *tensors)[1:], strict=True)
-        return all((ours[-1, -1] - right).norm() < 1e-2 * right.norm() for ours, right in pairs)
+    def dk_and_dv_are_right(*tensors: Tensor) -> bool:
+        return all(
+            (ours[at] - right).norm() < 1e-2 * right.norm()
+            for at in itertools.product(range(batch), range(heads))
+            for ours, right in zip(tensors[8:10], gradients(at, *tensors)[1:], strict=True)
+        )
 
     graph: list[Tensor] = []
 
@@ -161,7 +168,7 @@ def attention_backward(name: str, shape: tuple[int, int, int, int], causal: bool
         reference,
         libraries={"cuDNN": cudnn},
         flops=10 * batch * heads * length**2 * dim / (1 + causal),
-        also_holds=last_head_has_right_dk_and_dv,
+        also_holds=dk_and_dv_are_right,
     )
 
 

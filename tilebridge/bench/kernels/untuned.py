@@ -24,7 +24,7 @@ def gemm(M, N, K, batch, pitches, is_dynamic, tile, stages, threads):
 
     @T.prim_func
     def main(A: Left, B: Right, Bias: T.Tensor((1,), "bfloat16"), C: Product):
-        with T.Kernel(T.ceildiv(N, width), T.ceildiv(M, height), batch or 1, threads=threads) as (column, row, item):
+        with T.Kernel(T.ceildiv(N, width), T.ceildiv(M, height), max(batch, 1), threads=threads) as (column, row, item):
             a = T.alloc_shared((height, depth), "bfloat16")
             b = T.alloc_shared((depth, width), "bfloat16")
             result = T.alloc_shared((height, width), "bfloat16")

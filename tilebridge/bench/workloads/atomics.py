@@ -18,8 +18,9 @@ from tilebridge.bench.workload import Tensor, Workload
 
 _KERNELS = "tilebridge.bench.kernels.atomics"
 _PATTERNS = ("uniform", "skewed", "equal")
-_EXACT_TERMS = 256
-"""A sum of this many of -1, 0 and 1 is exact in any order, even in bfloat16."""
+_BLOCKS = ({"block": 1024}, {"block": 4096})
+_EXACT_TERMS = {"bfloat16": 1 << 8, "float32": 1 << 24, "int32": 1 << 30}
+"""A sum of this many of -1, 0 and 1 is exact in any order."""
 
 
 def _keys(n: int, cells: int, pattern: str) -> Tensor:
@@ -38,7 +39,8 @@ def histogram(name: str, n: int, bins: int, pattern: str = "uniform", order: str
         {"n": n, "bins": bins, "order": order},
         lambda: [_keys(n, bins, pattern), torch.empty(bins, dtype=torch.int32)],
         lambda keys, _: torch.bincount(keys, minlength=bins),
-        triton=[{"block": 1024}],
+        configs=_BLOCKS,
+        triton=_BLOCKS,
         triton_kernel="histogram",
         libraries={"PyTorch": lambda keys, _: torch.histc(keys, bins, 0, bins)},
         bytes=4 * n,
@@ -59,7 +61,8 @@ def dispatch(name: str, n: int, experts: int, pattern: str = "uniform", order: s
         {"n": n, "experts": experts, "order": order},
         lambda: [_keys(n, experts, pattern), *(torch.empty(size, dtype=torch.int32) for size in (n, experts))],
         lambda choice, *_: torch.bincount(choice, minlength=experts),
-        triton=[{"block": 1024}],
+        configs=_BLOCKS,
+        triton=_BLOCKS,
         triton_kernel="dispatch",
         bytes=8 * n,
         start=0,
@@ -76,7 +79,7 @@ def scatter(operation: str, dtype: str, name: str, n: int, height: int, pattern:
         keys, table = _keys(n, height, pattern), torch.empty(height, width, dtype=kind)
         if maximum:
             return [torch.randn(n, width).to(kind), keys, table]
-        counts = torch.rand(n) * torch.bincount(keys)[keys] < _EXACT_TERMS
+        counts = torch.rand(n) * torch.bincount(keys)[keys] < _EXACT_TERMS[dtype]
         return [(torch.randint(-1, 2, (n, width), dtype=torch.int8) * counts[:, None]).to(kind), keys, table]
 
     def library(rows: Tensor, keys: Tensor, table: Tensor) -> Tensor:
@@ -94,8 +97,9 @@ def scatter(operation: str, dtype: str, name: str, n: int, height: int, pattern:
         {"n": n, "height": height, "width": width, "dtype": dtype, "maximum": maximum},
         tensors,
         reference,
+        configs=[{"block": block} for block in (16, 64)],
         # Triton's frontend refuses a maximum of bfloat16.
-        triton=[] if maximum and dtype == "bfloat16" else [{"block": 16, "maximum": maximum}],
+        triton=[] if maximum and dtype == "bfloat16" else [{"block": n, "maximum": maximum} for n in (16, 64)],
         triton_kernel="scatter",
         libraries={"PyTorch": library},
         bytes=n * width * kind.itemsize,
@@ -121,4 +125,7 @@ def workloads(quick: bool) -> Iterator[Workload]:
     sweep = list(itertools.product(families, (16, 4096, 10**6), _PATTERNS))
     for family, cells, pattern in sweep[1:2] if quick else sweep:
         make, n, _ = families[family]
-        yield dataclasses.replace(make(f"contention-{family}-{cells}-{pattern}", n, cells, pattern), libraries={})
+        case = make(f"contention-{family}-{cells}-{pattern}", n, cells, pattern)
+        # PyTorch's scatters may be compare-and-swap loops, which equal keys make very slow.
+        libraries = case.libraries if family == "histogram" else {}
+        yield dataclasses.replace(case, configs=case.configs[:1], triton=case.triton[:1], libraries=libraries)
