@@ -56,7 +56,8 @@ def test_contenders_take_turns():
     peers = {name: lambda x, y, _, name=name: order.append(name) or x + y for name in "ab"}
     race(dataclasses.replace(ADD, libraries=peers))
     turns = [name for name, before in zip(order, ["", *order], strict=False) if name != before]
-    assert turns.count("a") >= ROUNDS <= turns.count("b")
+    # The order rotates, so one of the two may end a round and start the next.
+    assert turns.count("a") >= ROUNDS - 1 <= turns.count("b")
 
 
 def test_one_declaration_runs_through_both_frontends():

@@ -143,7 +143,7 @@ STEADY = [0.99, 1, 1, 1, 1.01]
         (STEADY, [1.02] * 5, "same"),
         (STEADY, [1.1] * 5, "SLOWER"),
         (STEADY, [0.9] * 5, "faster"),
-        ([0.8, 0.9, 1, 1.1, 1.2], [0.9, 1, 1.1, 1.2, 1.3], "same"),
+        ([0.8, 0.9, 1, 1.1, 1.2], [0.9, 1, 1.1, 1.2, 1.3], "noisy"),
         ([1, 1, 1, 1, 9], [0.9, 1.5, 1.5, 1.5, 1.5], "SLOWER"),
         ([1], [2], "SLOWER"),
     ],
@@ -168,3 +168,16 @@ def test_compare_minds_new_failures_and_spills_but_not_missing_workloads(command
 def test_files_of_one_machine_join_unless_they_repeat_a_workload():
     found = results.runs([[result("a", [1])], [result("b", [1])], [result("a", [2])]])
     assert [[each.name for each in run.results] for run in found] == [["a", "b"], ["a"]]
+
+
+def test_compare_sees_each_of_the_results_that_share_a_name(command):
+    old = [result("a", [1], bytes=8), result("a", [1], bytes=8), result("a", [2], bytes=16)]
+    for at in range(3):
+        new = [result("a", [10], bytes=each.bytes) if each is old[at] else each for each in old]
+        assert "Regressions: 1 of 3" in command("compare", old, new).output
+    assert "Regressions: 0 of 1; 2 not run" in command("compare", old, old[2:]).output
+
+
+def test_control_characters_in_a_file_are_shown_as_escapes(tmp_path):
+    results.save(tmp_path / "run.json", [result("a\x1b\0", [1])])
+    assert results.load(tmp_path / "run.json")[0].name == r"a\x1b\x00"

@@ -175,7 +175,7 @@ def test_a_mistake_gets_a_message(bench, arguments, message):
 def test_on_a_device_a_cold_compile_runs_to_its_first_result():
     (found,) = run_suite(Settings("^compile-layers", ["cpu"]))
     (timing,) = found.best
-    assert not found.failures and timing.memory > 0 and "the binary was ready after" in timing.remark
+    assert not found.failures and timing.memory > 0 and 0 < timing.to_binary < max(timing.seconds)
 
 
 def test_a_base_takes_turns_and_is_compared_by_rate_but_is_no_peer(tmp_path):
@@ -187,3 +187,9 @@ def test_a_base_takes_turns_and_is_compared_by_rate_but_is_no_peer(tmp_path):
     (row,) = results.load(tmp_path / "run.json")[0].rows
     assert row.kept[0] == pytest.approx(4 * seconds["base"] / seconds[OURS]) and set(row.ratios) == {"PyTorch"}
     assert "the rate of its base" in tables.progress(race.result)
+
+
+def test_a_peer_that_ends_our_process_fails_alone(bench):
+    status, text = bench("--workloads", bench.scenarios, "-k", "bad-peer", "--target", "cpu", "--output", "out.json")
+    assert status == 0 and "doomed failed" in text
+    assert {each.contender for each in saved(bench)["bad-peer"].best if each.seconds} == {OURS, "PyTorch"}

@@ -6,6 +6,7 @@ import signal
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 
 import tilebridge
@@ -35,7 +36,9 @@ def _workload(name, action=None, **fields):
             action(notes)
         return x + x
 
-    plain = Workload(name, double, {"n": 100}, lambda: [torch.randn(100), torch.empty(100)], reference, bytes=800)
+    plain = Workload(
+        name, double, {"n": 100}, lambda: [torch.randn(100), torch.empty(100)], reference, bytes=np.prod([100, 8])
+    )
     return dataclasses.replace(plain, **{"libraries": {"PyTorch": lambda x, _: x * 2}, **fields})
 
 
@@ -52,4 +55,5 @@ def workloads(quick):
     yield _workload("wrong", reference=lambda x, _: x)
     yield _workload("stuck-once", _hang_once)
     yield _workload("cold", clock="compile")
+    yield _workload("bad-peer", libraries={"doomed": lambda *_: os.abort(), "PyTorch": lambda x, _: x * 2})
     yield _workload("last")

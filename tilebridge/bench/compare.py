@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -40,6 +41,8 @@ def _verdict(old: Row, new: Row, threshold: float) -> str:
             return "SLOWER"
         if old_low > new_high * (1 + threshold):
             return "faster"
+        if new.timed.median > old.timed.median * (1 + threshold):
+            return "noisy"
     elif old.ours and new.ours:
         before, after = (each.static.get("spilled_bytes") for each in (old.ours, new.ours))
         if before is not None and after is not None and after > before:
@@ -47,18 +50,23 @@ def _verdict(old: Row, new: Row, threshold: float) -> str:
     return "still fails" if new.failed else "fixed" if old.failed else "same"
 
 
-def _keyed(results: Sequence[Result]) -> dict[tuple[str, str], Result]:
-    def where(result: Result) -> str:
-        return ", ".join(result.machine.get(key, "") for key in ("device", "target", "sizes"))
-
-    return {(where(result), result.name): result for result in results}
+def _keyed(results: Sequence[Result]) -> dict[tuple[str, str, float, int], Result]:
+    """By place, name and amount of work. Those that share all three go by their order."""
+    found: dict[tuple[str, str, float, int], Result] = {}
+    repeats: Counter[tuple[str, str, float]] = Counter()
+    for result in results:
+        where = ", ".join(result.machine.get(key, "") for key in ("device", "target", "sizes"))
+        key = where, result.name, result.flops or result.bytes
+        found[*key, repeats[key]] = result
+        repeats[key] += 1
+    return found
 
 
 def changes(old: Sequence[Result], new: Sequence[Result], threshold: float) -> list[Change]:
     """Only a workload on the same device and target, at the same sizes, is compared. The worst comes first."""
     before, after = _keyed(old), _keyed(new)
     if not before.keys() & after.keys():
-        places = ["; ".join(sorted({where for where, _ in each})) for each in (before, after)]
+        places = ["; ".join(sorted({where for where, *_ in each})) for each in (before, after)]
         hint = f"The old one ran on: {places[0]}\nThe new one ran on: {places[1]}"
         raise ArgumentError("the two runs have no workload in common on one device, target and size", hint=hint)
     found = []

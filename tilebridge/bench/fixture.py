@@ -56,6 +56,8 @@ class TileBenchmark:
         self._keep(race.result)
         if row.failed or not row.ours:
             pytest.fail("\n".join(race.result.failures) or f"{workload.name} has no {language} source that can run")
+        if site.device is None:
+            pytest.skip(f"{workload.name} compiles for {site.destination.name}, but there is no device to check it on")
         return race.result
 
     def device_clock(self) -> float:
@@ -68,6 +70,8 @@ class TileBenchmark:
         def turn() -> None:
             self._elapsed += race.round()[contender]
 
+        if self._elapsed:
+            pytest.fail("pytest-benchmark records one time for each test, so parametrise the test instead")
         node = self._request.node
         given: Any = marker.kwargs if (marker := node.get_closest_marker("benchmark")) else {}
         node.add_marker(pytest.mark.benchmark(**{**given, "timer": self.device_clock}), append=False)

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
-from tilebridge.bench.contenders import INTERPRETER, TILELANG
+from tilebridge.bench.contenders import BASE, INTERPRETER, OWN, TILELANG
 from tilebridge.bench.method import ROUNDS, Contents, Race
 from tilebridge.bench.results import Result, Timing
 from tilebridge.bench.settings import Settings
@@ -169,7 +169,8 @@ class _Session:
         machine = dict(result.machine)
         for contents in self._contents.values():
             machine = next(iter(contents.blanks.values()), result).machine | machine
-        result = self._race(result, ready.pop(_OURS), {peer: workers[peer] for peer in ready if peer in workers})
+        others = {peer: each for peer, each in workers.items() if peer != _OURS}
+        result = self._race_past_peers(result, ready.pop(_OURS), others)
         _close_faulted(list(workers.values()))
         result.tried += [
             Timing(peer, error=each.message) for peer, each in ready.items() if isinstance(each, WorkerError)
@@ -177,10 +178,23 @@ class _Session:
         result.machine = {**result.machine, **machine}
         return result
 
-    def _race(self, result: Result, ours: Worker | WorkerError, peers: dict[str, Worker]) -> Result:
-        if isinstance(ours, WorkerError):
-            result.error = f"while it compiled, {ours.message}"
-            return result
+    def _race_past_peers(self, blank: Result, ours: Worker | WorkerError, peers: dict[str, Worker]) -> Result:
+        """A peer that hangs or ends our process is left out, and the race starts again in a new one."""
+        failed: list[Timing] = []
+        while isinstance(ours, Worker):
+            result = self._race(copy.deepcopy(blank), ours, peers)
+            if not (result.error and ours.step) or ours.step in (*OWN, BASE):
+                result.error = f"{ours.step}: {result.error}" if result.error and ours.step else result.error
+                result.tried += failed
+                return result
+            failed.append(Timing(ours.step, error=result.error))
+            ours.close()
+            if isinstance(ours := self._compile(_OURS, blank.name, ()), Worker):
+                ours.leave_out(blank.name, [each.contender for each in failed])
+        blank.error = f"while it compiled, {ours.message}"
+        return blank
+
+    def _race(self, result: Result, ours: Worker, peers: dict[str, Worker]) -> Result:
         if result.clock not in ("device", "launch"):
             # Each of its fresh processes has the timeout to itself.
             for worker in (ours, *peers.values()):

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from tilebridge.bench.results import Result, Timing
 from tilebridge.bench.sites import Site
 from tilebridge.core.errors import TileError
 
 ROUNDS = 5
+V = TypeVar("V")
+
+
+def rotated(turns: Mapping[str, V]) -> dict[str, V]:
+    """The order of the next round. The first turn finds the card coolest, so it passes on."""
+    items = list(turns.items())
+    return dict(items[1:] + items[:1])
 
 
 class Contents(NamedTuple):
@@ -51,6 +58,7 @@ class Race:
                 if not peer:
                     raise
                 self._drop(peer, error.message)
+        self._runners = rotated(self._runners)
         for timing in self.result.best:
             if timing.contender in seconds:
                 timing.seconds.append(seconds[timing.contender])

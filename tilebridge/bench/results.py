@@ -39,6 +39,8 @@ class Timing:
     """Figures from the compiler, such as registers."""
     memory: float = 0
     """For a compilation: the bytes by which its process grew, at the peak."""
+    to_binary: float = 0
+    """For a first call: the seconds until the binary was ready, or 0 where that is not told apart."""
 
     def __post_init__(self) -> None:
         # A configuration may hold dtypes or other objects, which neither JSON nor another process can read.
@@ -77,7 +79,7 @@ class Result:
     @property
     def failures(self) -> list[str]:
         """Of our own; a peer's failure is only reported."""
-        ours = [each for each in self.tried if each.error and each.fits and each.contender in OWN]
+        ours = [each for each in self.tried if each.error and each.fits and each.contender in (*OWN, BASE)]
         errors = [f"{each.contender} {each.config}: {each.error}" for each in ours]
         return [self.error, *errors] if self.error else errors
 
@@ -111,7 +113,8 @@ class Row(NamedTuple):
 
     @property
     def failed(self) -> bool:
-        wrong = any(each.error and each.fits for each in self.result.tried if each.contender == self.contender)
+        own = (self.contender, BASE) if self.contender != BRIDGED else (BRIDGED,)
+        wrong = any(each.error and each.fits for each in self.result.tried if each.contender in own)
         return wrong or bool(self.result.error)
 
     @property
@@ -171,7 +174,11 @@ def runs(files: Sequence[Sequence[Result]]) -> list[Run]:
                 joined.results.extend(group)
                 continue
             target, execution = machine.get("target", "no target"), machine.get("execution", HARDWARE)
-            label = f"{target} on {machine.get('device')}" if execution == HARDWARE else f"{target}, {execution}"
+            label = (
+                f"{target} on {machine.get('device', 'no device')}"
+                if execution == HARDWARE
+                else f"{target}, {execution}"
+            )
             label += ", quick sizes" * (machine.get("sizes") == "quick")
             earlier = sum(run.label.partition(" #")[0] == label for run in found)
             found.append(Run(f"{label} #{earlier + 1}" if earlier else label, machine, group))
@@ -214,19 +221,29 @@ def load(path: Path) -> list[Result]:
         return [_result({"machine": document["machine"], **entry}) for entry in document["results"]]
     except OSError as error:
         raise ArgumentError(f"{path} cannot be read: {error.strerror}") from None
-    except (ValueError, TypeError, KeyError, RecursionError) as error:
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
         raise ArgumentError(f"{path} holds no results of `tilebridge bench`: {explain(error)}") from None
+
+
+def _visible(text: str) -> str:
+    """With control characters as escapes. A terminal would obey them, and SVG cannot hold them."""
+    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
 
 
 def _result(entry: dict[str, Any]) -> Result:
     result = _record(Result, entry)
     result.best, result.tried = ([_record(Timing, each) for each in entry.get(key, ())] for key in ("best", "tried"))
-    result.machine = {key: str(value) for key, value in result.machine.items()}
+    result.machine = {_visible(key): _visible(str(value)) for key, value in result.machine.items()}
+    result.name, result.series, result.error = map(_visible, (result.name, result.series, result.error))
     timings = (*result.best, *result.tried)
-    if not all(0 < seconds < math.inf for each in timings for seconds in each.seconds):
+    for each in timings:
+        each.contender, each.error, each.remark = map(_visible, (each.contender, each.error, each.remark))
+    if not all(0 < float(seconds) < math.inf for each in timings for seconds in each.seconds):
         raise ValueError(f"{result.name} has a time that is not a positive number")
     counts = [result.flops, result.bytes, result.peak_flops, result.peak_bytes]
-    if not all(0 <= count < math.inf for count in [*counts, *(n for each in timings for n in each.static.values())]):
+    if not all(
+        0 <= float(count) < math.inf for count in [*counts, *(n for each in timings for n in each.static.values())]
+    ):
         raise ValueError(f"{result.name} has a count that is negative or not finite")
     return result
 

@@ -11,10 +11,12 @@ import importlib.util
 import os
 import re
 import statistics
+import sys
 import threading
 import time
+import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
@@ -23,7 +25,7 @@ import torch
 from tilebridge.bench import languages, resources, roofline, triton_source, waiting
 from tilebridge.bench.collection import collect
 from tilebridge.bench.contenders import BASE, BRIDGED, INTERPRETER, LANGUAGES, OURS, OWN, TILELANG, TRITON
-from tilebridge.bench.method import Contents
+from tilebridge.bench.method import Contents, rotated
 from tilebridge.bench.results import Result, Timing
 from tilebridge.bench.settings import Settings
 from tilebridge.bench.sites import Site, versions
@@ -32,7 +34,7 @@ from tilebridge.bench.workload import Config, Workload
 from tilebridge.core.errors import ResourceError
 from tilebridge.runtime import arrays
 from tilebridge.runtime.profiler import measure
-from tilebridge.runtime.worker import explain
+from tilebridge.runtime.worker import announce, explain
 
 _ROUND_SECONDS = 0.02
 _LAUNCHES = 1000
@@ -59,6 +61,13 @@ class _Entrant(NamedTuple):
     stage: Stage | None
 
 
+def _located(error: Exception) -> str:
+    """With the innermost line that is neither ours nor an installed package's, which is in the user's workload."""
+    ours = (os.path.dirname(os.path.dirname(__file__)), sys.prefix, sys.base_prefix, "<")
+    frames = [each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(ours)]
+    return explain(error) + "".join(f" ({each.filename}:{each.lineno})" for each in frames[-1:])
+
+
 class Runner:
     """With `peer`, it runs that contender alone. Otherwise it runs ours, Triton and the libraries."""
 
@@ -74,6 +83,7 @@ class Runner:
         self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
         self._stage: Stage | None = None
         self._best: dict[str, _Entrant] = {}
+        self._left_out: set[tuple[str, str]] = set()
 
     @classmethod
     def of_suite(cls, settings: Settings, target: str | None, peer: str) -> Runner:
@@ -122,7 +132,9 @@ class Runner:
         """A workload's result before anything has run."""
         each = self.workloads[name]
         machine = versions(self.peer.lower()) if self.peer else self._machine(name in self._small)
-        return Result(name, each.flops, each.bytes, clock=each.clock, series=each.series, machine=dict(machine))
+        return Result(
+            name, float(each.flops), float(each.bytes), clock=each.clock, series=each.series, machine=dict(machine)
+        )
 
     @functools.cached_property
     def _machine(self) -> Callable[[bool], Mapping[str, str]]:
@@ -167,6 +179,9 @@ class Runner:
             binaries = not (self.settings.quick and self.site.destination.interpreter)
             return _Built(kernels, resources.figures(kernels, binaries), "\n".join(each.explain() for each in kernels))
 
+    def leave_out(self, name: str, peers: Iterable[str]) -> None:
+        self._left_out |= {(name, peer) for peer in peers}
+
     def wait(self, name: str) -> None:
         wait([entry.built for entry in self._entries.get(name, ())])
 
@@ -189,7 +204,7 @@ class Runner:
             else:
                 self._qualify(workload, result)
         except Exception as error:
-            result.error = explain(error)
+            result.error = _located(error)
         return result
 
     def _qualify(self, workload: Workload, result: Result) -> None:
@@ -201,7 +216,10 @@ class Runner:
         self.wait(name)
         self._stage = stage = Stage(workload, site) if site.device else None
         for timing, prepare, returns in self._entrants(workload):
+            if (name, timing.contender) in self._left_out:
+                continue
             result.tried.append(timing)
+            announce(timing.contender)
             try:
                 run = prepare()
                 if stage:
@@ -211,6 +229,7 @@ class Runner:
             except Exception as error:
                 timing.error, timing.fits = explain(error), not isinstance(error, ResourceError)
                 self.synchronize()
+        announce("")
         if workload.base and site.timed and any(each.timing.contender == OURS for each in right):
             right += self._qualify_base(workload, workload.base, result)
         best: dict[str, _Entrant] = {}
@@ -230,16 +249,16 @@ class Runner:
         """Each right configuration of the base. With no FLOPs or bytes to compare, the two do equal work."""
         works = [(workload.flops, base.flops), (workload.bytes, base.bytes), (1, 1)]
         result.base_share = next(own / other for own, other in works if own and other)
-        stage = Stage(base, self.site)
+        staged = functools.cache(lambda: Stage(base, self.site))
         for config in base.configs[: 1 if self.settings.quick else None]:
             result.tried.append(timing := Timing(BASE, dict(config)))
             try:
                 build = languages.trace(OURS, base.kernel, {**base.sizes, **config}, self.site.destination.name)
-                stage.check(run := stage.bind(build()), returns=False)
+                (stage := staged()).check(run := stage.bind(build()), returns=False)
                 timing.seconds = [self._estimate(run, stage)]
                 yield _Entrant(timing, run, stage)
             except Exception as error:
-                timing.error, timing.fits = explain(error), not isinstance(error, ResourceError)
+                timing.error, timing.fits = _located(error), not isinstance(error, ResourceError)
                 self.synchronize()
 
     def _entrants(self, workload: Workload) -> Iterator[tuple[Timing, Callable[[], Any], bool]]:
@@ -266,7 +285,12 @@ class Runner:
 
     def round(self) -> dict[str, float]:
         """The seconds of one run of each contender that qualified."""
-        return {name: self._time(each.run, each.stage, each.timing.median) for name, each in self._best.items()}
+        seconds = {}
+        for name, each in self._best.items():
+            announce(name)
+            seconds[name] = self._time(each.run, each.stage, each.timing.median)
+        self._best = rotated(self._best)
+        return seconds
 
     def _estimate(self, run: Callable[[], object], stage: Stage | None) -> float:
         once = self._time(run, stage, 1)

@@ -96,7 +96,7 @@ def compare(actual: Tensor, expected: Tensor, tolerance: float) -> None:
         raise AssertionError(f"wrong result: its shape is {list(actual.shape)}, and not {list(expected.shape)}")
     wide = actual.dtype == torch.float64 or not actual.is_floating_point()
     actual, expected = (each.to(actual.device).double() if wide else each.float() for each in (actual, expected))
-    same = actual == expected
+    same = (actual == expected) | (actual.isnan() & expected.isnan())
     if same.all():
         return
     difference, size = (actual - expected).masked_fill_(same, 0), expected.nan_to_num(0, 0, 0)

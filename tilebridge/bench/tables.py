@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tilebridge.bench.contenders import OURS, OWN
+from tilebridge.bench.contenders import BASE, OURS, OWN
 from tilebridge.bench.results import COMPILED, Result, Row, Run, Timing, worst_first
 
 _STATIC = {
@@ -37,7 +37,9 @@ def _digits(value: float) -> str:
 
 def duration(timing: Timing) -> str:
     unit, scale = next(((u, s) for u, s in (("s", 1), ("ms", 1e3)) if timing.median * s >= 0.1), ("us", 1e6))
-    return f"{_digits(timing.median * scale)} {unit}" + f" ±{50 * timing.spread:.0f}%" * (len(timing.seconds) > 1)
+    spread = f" ±{50 * timing.spread:.0f}%" * (len(timing.seconds) > 1)
+    part = f", {_digits(timing.to_binary * scale)} to the binary" * bool(timing.to_binary)
+    return f"{_digits(timing.median * scale)} {unit}{spread}{part}"
 
 
 def ratio(value: float) -> str:
@@ -70,7 +72,7 @@ def _against(row: Row) -> str:
 
 
 def problems(result: Result) -> list[str]:
-    theirs = [each for each in result.tried if each.error and each.contender not in OWN]
+    theirs = [each for each in result.tried if each.error and each.contender not in (*OWN, BASE)]
     lines = [f"FAILED {failure}" for failure in result.failures]
     unfit = [each for row in result.rows if not row.ours for each in result.tried if each.contender == row.contender]
     lines += [f"{each.contender} {each.config}: {each.error.splitlines()[0]}" for each in unfit if not each.fits]
@@ -91,7 +93,10 @@ def grid(results: Sequence[Result]) -> Grid:
         static = row.ours.static if row.ours and not row.timed else {}
         worst = ratio(min(row.ratios.values())) if row.ratios else ""
         share = f"{row.share:.0%}" if row.share else ""
-        cells = [row.name + " (FAILED)" * row.failed, worst, outcome(row), rate(row), share, _against(row)]
+        absent = {each.contender for each in row.result.tried if each.error} - {*OWN, BASE}
+        absent -= {each.contender for each in row.result.best}
+        against = ", ".join(filter(None, [_against(row), *(f"{peer} failed" for peer in sorted(absent))]))
+        cells = [row.name + " (FAILED)" * row.failed, worst, outcome(row), rate(row), share, against]
         rows.append(cells + [str(static.get(name, "")) for name in _STATIC])
     used = [at for at in range(len(heads)) if any(row[at] for row in rows)]
     return Grid([heads[at] for at in used], [[row[at] for at in used] for row in rows])

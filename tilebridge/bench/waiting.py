@@ -116,8 +116,7 @@ def _timing(timing: Timing, samples: Sequence[_Sample]) -> Timing:
         timing.seconds = [each.times.total for each in own]
         timing.memory = max(each.times.memory for each in own)
         timing.remark = f"imports took {statistics.median(each.importing for each in own):.2f} s more"
-        if to_binary := statistics.median(each.times.to_binary for each in own):
-            timing.remark = f"the binary was ready after {to_binary:.3g} s; {timing.remark}"
+        timing.to_binary = statistics.median(each.times.to_binary for each in own)
     return timing
 
 

@@ -6,6 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from tilebridge.bench.contenders import BASE, INTERPRETER, OWN, TILELANG, TRITON
+
+CLOCKS = ("device", "launch", "compile", "load", "import", "autotune")
 Config: TypeAlias = Mapping[str, Any]
 Tensor: TypeAlias = Any
 Source: TypeAlias = str | Callable[..., Any]
@@ -59,3 +62,13 @@ class Workload:
     """Workloads of one series differ only in size, and make a scaling curve."""
     base: Workload | None = None
     """What this one is a variant of. Our tile kernel for it takes turns here too, and the two rates are compared."""
+
+    def __post_init__(self) -> None:
+        if self.clock not in CLOCKS:
+            raise ValueError(f"{self.name} has the clock {self.clock!r}, which is none of {', '.join(CLOCKS)}")
+        if not self.configs and not self.triton:
+            raise ValueError(f"{self.name} has no source: give it `configs`, `triton` or both")
+        if self.base and not (self.configs and self.base.configs):
+            raise ValueError(f"{self.name} and its base both need tile source")
+        if taken := self.libraries.keys() & {*OWN, BASE, INTERPRETER, TILELANG, TRITON}:
+            raise ValueError(f"{self.name} has a library called {min(taken)!r}, which is a name of the suite's own")

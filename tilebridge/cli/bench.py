@@ -143,6 +143,8 @@ def compare(
     found, console = changes(results.load(old), results.load(new), threshold / 100), _console()
     tables.show(grid(found), console)
     count = sum(each.verdict in REGRESSIONS for each in found)
-    console.print(f"\nRegressions: {count} of {len(found)}")
+    compared = sum(each.verdict in REGRESSIONS or bool(each.old and each.new) for each in found)
+    others = [(sum(each.verdict == verdict for each in found), verdict) for verdict in ("noisy", "not run", "new")]
+    console.print(f"\nRegressions: {count} of {compared}", *(f"{n} {verdict}" for n, verdict in others if n), sep="; ")
     if count:
         raise typer.Exit(1)

@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
@@ -45,6 +46,8 @@ class Worker:
 
     def __init__(self, timeout: float, python: str | None = None, environment: Mapping[str, str] = {}) -> None:
         self.timeout = timeout
+        self.step = ""
+        """What the object last announced during the latest call."""
         self._pipe, far_end = Pipe()
         # A killed process leaves its temporary files behind, so they all go into one folder.
         self._folder = tempfile.mkdtemp(prefix="tilebridge-worker-")
@@ -70,10 +73,19 @@ class Worker:
     def __getattr__(self, method: str) -> Callable[..., Any]:
         return functools.partial(self._call, method)
 
+    def _reply(self) -> tuple[Any, str] | None:
+        self.step, deadline = "", time.monotonic() + self.timeout
+        while self._pipe.poll(max(deadline - time.monotonic(), 0)):
+            message: str | tuple[Any, str] = self._pipe.recv()
+            if not isinstance(message, str):
+                return message
+            self.step = message
+        return None
+
     def _call(self, method: str, *arguments: object) -> Any:
         try:
             self._pipe.send((method, arguments))
-            reply = self._pipe.recv() if self._pipe.poll(self.timeout) else None
+            reply = self._reply()
         except (EOFError, OSError):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(1)
@@ -97,6 +109,15 @@ class Worker:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
+_parents: list[Connection] = []
+
+
+def announce(step: str) -> None:
+    """Tells the parent, if this is a worker, what a call is doing. So it knows what hung or crashed."""
+    for pipe in _parents:
+        pipe.send(step)
+
+
 def _end(folder: str) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)
@@ -112,6 +133,7 @@ def serve(descriptor: int, folder: str) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.set_inheritable(descriptor, False)
     pipe, served = Connection(descriptor), None
+    _parents.append(pipe)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             method, arguments = pipe.recv()
