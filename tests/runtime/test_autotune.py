@@ -185,3 +185,20 @@ def test_a_candidate_that_hangs_is_left_out(device):
     assert result.config == {"step": 2} and "did not finish in 1 s" in str(result.trials[0].error)
     result.kernel(count)
     assert count.numpy().tolist() == [4, 2]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_a_candidate_that_leaves_a_tail_unwritten_is_wrong(target, timed, dtype):
+    @tilebridge.autotune(configs={"threads": [64, 32]}, ref_prog=lambda x: x + 3, **QUICK)
+    @tilebridge.jit(out_idx=-1)
+    def kernel(threads):
+        @T.prim_func
+        def main(X: T.Tensor((256,), dtype), Y: T.Tensor((256,), dtype)):
+            with T.Kernel(1, threads=threads):
+                for i in T.Parallel(256 if threads == 64 else 255):
+                    Y[i] = X[i] + 3
+
+        return main
+
+    result = kernel.tune()
+    assert result.config == {"threads": 64} and "unwritten" in str(result.trials[1].error)

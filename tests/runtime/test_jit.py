@@ -187,3 +187,14 @@ def test_the_profiler(target):
 def test_host_arithmetic():
     assert [tilebridge.cdiv(n, 4) for n in (0, 4, 5)] == [0, 1, 2]
     assert [tilebridge.next_power_of_2(n) for n in (0, 1, 3, 4, 5)] == [1, 1, 4, 4, 8]
+
+
+@pytest.mark.parametrize("slots", [False, True])
+def test_a_factory_sees_an_attribute_that_hides_its_classes_or_lives_in_a_slot(slots):
+    settings = type("Settings", (), {"__slots__": ("size",)} if slots else {"size": 2})()
+    if slots:
+        settings.size = 2
+    factory = tilebridge.jit(lambda: add_one.function(settings.size))
+    assert factory() is factory() and factory().params[0].shape == [2]
+    settings.size = 3
+    assert factory().params[0].shape == [3]

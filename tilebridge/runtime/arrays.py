@@ -278,6 +278,17 @@ def run_of(view: View) -> tuple[Array, Callable[[], None]]:
     return run, lambda: memory.upload(view.address, run.ctypes.data, run.nbytes)
 
 
+def poison(array: Any) -> None:
+    """Sets every bit of an array that `allocator` made. In each float type, that is NaN."""
+    if is_torch(array):
+        array.untyped_storage().fill_(255)
+    elif isinstance(array, DeviceArray):
+        size = footprint(array.shape, array.view().strides) * array.dtype.itemsize
+        array.fill(np.full(size, 255, np.uint8).view(array.dtype))
+    else:
+        array[...] = np.full(array.itemsize, 255, np.uint8).view(array.dtype)[0]
+
+
 def on_host(value: Any) -> Array:
     """A NumPy copy of any array."""
     if isinstance(value, np.ndarray) or not is_array(value):

@@ -15,8 +15,8 @@ import ast
 import functools
 import inspect
 import sys
-from collections.abc import Hashable, Iterable, Mapping
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from types import CellType, CodeType, FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -75,6 +75,24 @@ def _content(cell: CellType) -> object:
         return _MISSING
 
 
+class _Slots(Mapping[str, object]):
+    """The attributes of an object that its class keeps in slots, as they are now."""
+
+    def __init__(self, owner: object) -> None:
+        spaces = (vars(kind).items() for kind in type(owner).__mro__)
+        self._owner = owner
+        self._names = {name for space in spaces for name, each in space if isinstance(each, MemberDescriptorType)}
+
+    def __getitem__(self, name: str) -> object:
+        return getattr(self._owner, name, _MISSING) if name in self._names else _MISSING
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
 class Captures:
     """The globals, closure cells, attributes and containers that a function can reach, through its helpers too.
 
@@ -96,7 +114,10 @@ class Captures:
                 pending += self._visit(value)
             if not pending:  # Any name in the code so far may be an attribute of any object so far.
                 pending += [found for space in self._namespaces for found in self._watch(space, self._names & {*space})]
-        self._watched = list(self._entries.values())
+        # An object or a subclass may later get an attribute of its own in front of its class's.
+        inherited = {name for space in self._namespaces if isinstance(space, MappingProxyType) for name in space}
+        absent = [(space, name) for space in self._namespaces for name in (self._names & inherited) - {*space}]
+        self._watched = [*self._entries.values(), *((space, name, _MISSING) for space, name in absent)]
 
     def unchanged(self) -> bool:
         for space, name, value in self._watched:
@@ -143,6 +164,8 @@ class Captures:
                 return []
             self._namespaces.append(vars(value))
             return [*value.__bases__, vars(value).get("__call__")] if isinstance(value, type) else []
+        if hasattr(type(value), "__slots__") and not self._is_library(type(value).__module__):
+            self._namespaces.append(_Slots(value))
         if not isinstance(space, dict):
             return [type(value)]
         self._namespaces.append(space)

@@ -16,7 +16,17 @@ from tilebridge.core import forks
 from tilebridge.core.ir import Guards
 from tilebridge.plugins.devices import HOST, Device, Launch
 from tilebridge.runtime import destinations, pytorch
-from tilebridge.runtime.arrays import View, allocator, awaited, describe, footprint, is_foreign, is_torch, stream_reader
+from tilebridge.runtime.arrays import (
+    View,
+    allocator,
+    awaited,
+    describe,
+    footprint,
+    is_foreign,
+    is_torch,
+    poison,
+    stream_reader,
+)
 from tilebridge.runtime.destinations import Destination, describe_place
 from tilebridge.runtime.memo import remember
 from tilebridge.runtime.signature import Parameter, Signature
@@ -162,7 +172,9 @@ class Dispatcher:
         views, scalars = self.read(self.signature.arrange(arguments, {}))
         return self._site(views, scalars).variant({slot: view.address for slot, view in views.items()})
 
-    def general(self, kernel: Any, positional: Sequence[object], named: Mapping[str, object]) -> Any:
+    def general(
+        self, kernel: Any, positional: Sequence[object], named: Mapping[str, object], poisoned: bool = False
+    ) -> Any:
         """Any call: the first at a site, one with arrays of another library than PyTorch, or a wrong one."""
         signature = self.signature
         arguments = signature.arrange([each for each in positional if each is not _ABSENT], named)
@@ -171,6 +183,8 @@ class Dispatcher:
         views, scalars = self.read(arguments)
         site = self._site(views, scalars)
         made = {param: allocate() for param, allocate in zip(signature.allocated, site.allocators, strict=True)}
+        for param in signature.outputs if poisoned else ():
+            poison(made[param])
         values = (
             {param.slot: 0 for param in signature.inputs}
             | {slot: view.address for slot, view in views.items()}

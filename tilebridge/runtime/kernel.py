@@ -87,6 +87,10 @@ class Kernel:
         """The variant that a call with these inputs runs. Compiles nothing."""
         return self._dispatcher.variant(arguments)
 
+    def call_for_check(self, *arguments: object) -> Any:
+        """A call whose outputs start with every bit set. Recycled memory may hold an earlier, right result."""
+        return self._dispatcher.general(self, arguments, {}, poisoned=True)
+
     def accepts(self, *arguments: object) -> bool:
         """Whether these inputs have the dtypes, shapes and strides that the kernel takes."""
         try:

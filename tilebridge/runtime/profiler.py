@@ -164,7 +164,10 @@ class Profiler:
     ) -> None:
         """Raises AssertionError if more than the given share of any output differs from the reference's."""
         inputs = self.inputs() if input_tensors is None else input_tensors
-        expected, actual = as_list(reference_program(*arrays.for_reference(inputs))), as_list(self.kernel(*inputs))
+        expected, actual = (
+            as_list(reference_program(*arrays.for_reference(inputs))),
+            as_list(self.kernel.call_for_check(*inputs)),
+        )
         outputs, tolerance = self.kernel.signature.outputs, Tolerance(rtol, atol, max_mismatched_ratio)
         if not outputs or len(expected) != len(outputs):
             raise AssertionError(f"the kernel returns {len(outputs)} outputs, and the reference {len(expected)}")
@@ -182,7 +185,7 @@ class Profiler:
         """Hands the kernel's outputs and the reference's to a check of the caller's."""
         inputs = self.inputs() if input_tensors is None else input_tensors
         expected = as_list(reference_program(*arrays.for_reference(inputs)))
-        manual_check_prog(as_list(self.kernel(*inputs)), expected)
+        manual_check_prog(as_list(self.kernel.call_for_check(*inputs)), expected)
 
     def assert_consistent(self, repeat: int = 10) -> None:
         """Raises AssertionError if runs on the same inputs differ."""

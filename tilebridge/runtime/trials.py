@@ -282,7 +282,7 @@ class Search:
             changed = [value for param, value in zip(kernel.signature.inputs, given, strict=True) if param.written]
             self.expected = list(map(arrays.snapshot, as_list(rules.reference(*given)) or changed))
             restore()
-        results = as_list(kernel(*inputs)) or written
+        results = as_list(kernel.call_for_check(*inputs)) or written
         if self.expected is None:
             self._add_opinion(trial, results)
         elif rules.check:
@@ -300,8 +300,9 @@ class Search:
     def _mismatch(self, ours: Sequence[Any], theirs: Sequence[Any]) -> str | None:
         if len(ours) != len(theirs):
             return f"it has {len(ours)} results, and the reference {len(theirs)}"
+        tolerance = dataclasses.replace(self.rules.tolerance, forgives_unwritten=False)
         pairs = enumerate(zip(ours, theirs, strict=True))
-        return next(filter(None, (self.rules.tolerance.mismatch(f"result {at}", *pair) for at, pair in pairs)), None)
+        return next(filter(None, (tolerance.mismatch(f"result {at}", *pair) for at, pair in pairs)), None)
 
     def _vote(self, trials: Sequence[Trial]) -> None:
         """Puts out those that differ from a majority, and says so if there is none."""
