@@ -166,6 +166,8 @@ def attention_backward(name: str, shape: tuple[int, int, int, int], causal: bool
         {"batch": batch, "heads": heads, "length": length, "dim": dim, "causal": causal},
         tensors,
         reference,
+        triton=[{"tile": (n, 64), "warps": n // 16, "stages": 2, "causal": causal} for n in (128, 64)],
+        triton_kernel="tilebridge.bench.kernels.triton_backward:attention_backward",
         libraries={"cuDNN": cudnn},
         flops=10 * batch * heads * length**2 * dim / (1 + causal),
         also_holds=dk_and_dv_are_right,

@@ -10,6 +10,7 @@ import torch
 
 from tilebridge.bench import catalogue
 from tilebridge.bench.workload import Config, Tensor, Workload
+from tilebridge.bench.workloads import atomics
 
 _SEED = 2027
 _EACH = 4
@@ -70,6 +71,8 @@ def _kinds(draw: random.Random, shrink: int) -> dict[str, Callable[[], Workload]
         "head-256": lambda: attention(1024, 4096, 256),
         "short": lambda: attention(128, 512, 128),
         "softmax": lambda: catalogue.softmax(f"{(rows := size(64, 16384, 1))}x{(width := prime())}", rows, width),
+        "add": lambda: catalogue.add(f"{(n := prime() * prime())}", n),
+        "histogram": lambda: atomics.histogram(f"{(n := prime() * prime())}-{(bins := prime())}", n, bins),
     }
 
 
