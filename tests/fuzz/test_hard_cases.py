@@ -57,6 +57,35 @@ CASES = {
                 S[(i * 7 + 1) % 96] += S[i % 5]
         T.copy(S, Y[0, 0])
     """,
+    "a running total of products of sums": """
+        F = T.alloc_fragment((16, 64), "int32")
+        G = T.alloc_fragment((16, 64), "int32")
+        a = T.alloc_fragment((16,), "int32")
+        c = T.alloc_fragment((16,), "int32")
+        total = T.alloc_fragment((16,), "int32")
+        T.clear(total)
+        for k in T.serial(3):
+            T.copy(X[0, k * 64], F)
+            T.copy(X[16, k * 64], G)
+            T.reduce_sum(F, a, dim=1)
+            T.reduce_sum(G, c, dim=1)
+            for i in T.Parallel(16):
+                total[i] += a[i] * c[i]
+        T.copy(total, Y[0, 0])
+    """,
+    "a guard keeps a loop within a prefetched tile": """
+        A = T.alloc_shared((64, 64), "float16")
+        G = T.alloc_shared((32, 64), "float16")
+        C = T.alloc_fragment((64, 64), "float32")
+        T.clear(C)
+        for k in T.Pipelined(3, num_stages=2):
+            T.copy(H[0, k * 64], A)
+            T.copy(H[64, k * 64], G)
+            T.gemm(A, A, C)
+            for i, j in T.Parallel(64, 64):
+                C[i, j] += T.if_then_else(i < 32, G[i, j], 0)
+        T.copy(C, Y[0, 0])
+    """,
     "229 values on 128 threads": """
         F = T.alloc_fragment((229,), "float32")
         T.copy(X[1, 0], F)
