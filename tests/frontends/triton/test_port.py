@@ -107,3 +107,9 @@ def test_a_port_does_not_compute_data_exactly_where_triton_wraps(tmp_path, monke
     assert (out.tolist(), mix.__doc__) == ([i * 999 % 1000 for i in range(8)], "Scatters the lanes.")
     with pytest.raises(tilebridge.TileError, match="does not cover"):
         mix()(out, 1_000_000_007, 1)
+
+
+def test_a_signature_that_checks_nothing_or_overruns_is_reported(script, tmp_path):
+    arguments = [f"{script}:centre", "--grid", "1", "x=fp32[9]", "y=fp32[9]", "BLOCK=16", "HALVE=False"]
+    assert "changed nothing" in port(*arguments, "width=0", "-o", tmp_path / "idle.py").stdout
+    assert "out of bounds" in port(*arguments, "width=16", "-o", tmp_path / "far.py").stderr

@@ -42,7 +42,8 @@ def _paths(tree: ast.AST) -> dict[tuple[str, ...], None]:
     for node in nodes:
         attributes: tuple[str, ...] = ()
         while isinstance(node, ast.Attribute):
-            node, attributes = node.value, (node.attr, *attributes)
+            attributes = (node.attr, *attributes)
+            node = node.value
         if isinstance(node, ast.Name):
             found[node.id, *attributes] = None
         elif isinstance(node, ast.AST):

@@ -37,6 +37,7 @@ def check(port: Port, record: Record) -> str:
         tensors = {
             at: each if arrays.is_torch(each) else arrays.to_device(each, where.name) for at, each in tensors.items()
         }
+    before = {at: arrays.on_host(each).tobytes() for at, each in record.before.items()}
     kernel(*(tensors.get(at, record.numbers[at]) for at in port.positions))
     written: list[Any] = [
         (p, at) for p, at in zip(kernel.signature.parameters, port.positions, strict=True) if p.written
@@ -50,4 +51,6 @@ def check(port: Port, record: Record) -> str:
         if mismatch := Tolerance(limit, limit * scale, 0).mismatch(param.name, ours, theirs):
             hint = "If the order of its atomics decides the result, then the two need not agree."
             raise InternalError(f"the port differs from the original: {mismatch}", record.compiled.span, hint)
-    return f"agrees with the original on {where.name} in {', '.join(param.name for param, _ in written) or 'nothing'}"
+    if all(before[at] == arrays.on_host(record.after[at]).tobytes() for _, at in written):
+        return f"is not checked: the launch on {where.name} changed nothing"
+    return f"agrees with the original on {where.name} in {', '.join(param.name for param, _ in written)}"

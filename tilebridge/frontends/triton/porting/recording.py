@@ -19,7 +19,7 @@ from tilebridge.frontends.triton.bridge import from_triton
 from tilebridge.frontends.triton.compiled import Bound, Compiled
 from tilebridge.frontends.triton.takeover import replaced
 from tilebridge.plugins.devices import HOST
-from tilebridge.runtime import arrays
+from tilebridge.runtime import arrays, destinations
 from tilebridge.runtime.destinations import Destination
 
 
@@ -112,8 +112,13 @@ def _random(dtype: DType, shape: tuple[int, ...], random: np.random.Generator) -
 def launch(
     kernel: Any, grid: str, positional: Sequence[object], named: Mapping[str, object], target: str | None
 ) -> None:
-    """Launches a kernel on random tensors, each given as in `fp16[128,64]`."""
-    random = np.random.default_rng(0)
+    """Launches a kernel on random tensors, each given as in `fp16[128,64]`.
+
+    With no target and no accelerator, it is simulated: a tensor given too small would crash the host.
+    """
+    random, target = np.random.default_rng(0), destinations.requested(target)
+    if target is None and destinations.select(None, None)[1].place == HOST:
+        target = destinations.SIMULATED
 
     def made(value: object) -> object:
         match = re.fullmatch(r"\*?(\w+)\[(\d+(?:, ?\d+)*)\]", value) if isinstance(value, str) else None
