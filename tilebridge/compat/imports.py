@@ -13,6 +13,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
 
+_VERSION = "0.1.16"
+"""That of the TileLang which we stand in for."""
 _LANGUAGE = "tilebridge.language"
 _LANGUAGES = ("language", "cuda.language", "rocm.language", "cpu.language", "language.common")
 _DEVICES, _PROGRAMS = "tilebridge.compat.devices", "tilebridge.compat.programs"
@@ -66,6 +68,8 @@ class StandIn(ModuleType):
     def __getattr__(self, name: str) -> Any:
         path = self.__name__.partition(".")[2]
         inner = f"{path}.{name}".lstrip(".")
+        if inner == "__version__":
+            return _VERSION
         if inner in _LANGUAGES or (inner in _SOURCES and inner != "jit"):
             return importlib.import_module(f"{self.__name__}.{name}")
         source = importlib.import_module(_SOURCES[path]) if path in _SOURCES else None

@@ -99,3 +99,27 @@ def test_wide_accesses_and_vectors(launch):
     x[240:] = 0
     assert (y[8:] == x[8:]).all() and (y[:8] == 1).all()
     assert (z.reshape(32, 2) == 2 * np.maximum(-x.reshape(32, 8)[:, 2:4], [100, 0])).all()
+
+
+def test_sums_into_four_bits_wrap(launch):
+    @T.prim_func
+    def kernel(Out: T.Tensor((33,), "int32")):
+        with T.Kernel(1):
+            cells, total = T.alloc_shared((32,), "int4"), T.alloc_fragment((1,), "int4")
+            T.fill(cells, 7)
+            T.reduce_sum(cells[:3], total)
+            T.cumsum(cells)
+            T.copy(cells, Out[:32])
+            T.copy(total, Out[32:])
+
+    launch(kernel, out := np.zeros(33, np.int32))
+    assert (out == (7 * np.array([*range(1, 33), 3]) + 8) % 16 - 8).all()
+
+
+def test_an_atomic_on_four_bits_is_refused():
+    with pytest.raises(tilebridge.TileError, match="atomic_add on int4 is not supported"):
+
+        @T.prim_func
+        def kernel(Out: T.Tensor((32,), "int4")):
+            with T.Kernel(1):
+                T.atomic_add(Out[0], 1)

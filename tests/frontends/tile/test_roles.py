@@ -368,3 +368,27 @@ def test_a_role_may_read_what_another_overwrites_once_told_to(launch):
     launch(kernel, out := np.zeros((2, 128), np.int32))
     assert (out == [[1], [2]]).all()
     assert "roles run side by side" in tilebridge.compile(kernel, target="sim:cuda:sm_90a").explain()
+
+
+def test_a_variable_may_count_a_rings_slots():
+    @T.prim_func
+    def kernel(X: T.Tensor((5, 128), "int32"), Y: T.Tensor((5, 128), "int32")):
+        with T.Kernel(1, threads=256):
+            ring, n = T.alloc_shared((2, 128), "int32"), T.alloc_var("int32")
+            full, free = T.alloc_barrier([128, 128]), T.alloc_barrier([128, 128])
+            with T.ws(1):
+                for k in T.serial(5):
+                    T.barrier_wait(free[n % 2], (n // 2 + 1) % 2)
+                    T.tma_copy(X[k, :], ring[n % 2, :], barrier=full[n % 2])
+                    T.barrier_arrive(full[n % 2])
+                    n = n + 1
+            with T.ws(0):
+                for k in T.serial(5):
+                    T.barrier_wait(full[k % 2], k // 2 % 2)
+                    for i in T.Parallel(128):
+                        Y[k, i] = ring[k % 2, 127 - i]
+                    T.barrier_arrive(free[k % 2])
+
+    compiled = tilebridge.compile(kernel, target="sim:cuda:sm_90a")
+    compiled(x := RANDOM.integers(0, 99, (5, 128), np.int32), y := np.zeros_like(x))
+    assert (y == x[:, ::-1]).all() and "roles run side by side" in compiled.explain()

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tilebridge
+import tilebridge.compat.imports
 import tilebridge.compat.language
 import tilebridge.language
 
@@ -48,3 +49,7 @@ def test_such_an_atomic_refuses_each_threads_own_value():
         def kernel(Total: T.Tensor((1,), "int32")):
             with T.Kernel(1):
                 T.atomic_add(Total, T.get_thread_binding())
+
+
+def test_the_stand_in_gives_tilelangs_version():
+    assert tilebridge.compat.imports.StandIn("tilelang").__version__ == "0.1.16"

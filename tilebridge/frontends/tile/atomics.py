@@ -20,7 +20,7 @@ from tilebridge.frontends.tile.buffers import Box, Element, Indices, Tile, Varia
 from tilebridge.frontends.tile.builder import current
 from tilebridge.frontends.tile.copies import box_from, common_extents, is_shared_work, pair
 from tilebridge.frontends.tile.loops import for_each
-from tilebridge.frontends.tile.positions import invalid
+from tilebridge.frontends.tile.positions import invalid, unsupported
 from tilebridge.frontends.tile.values import Value
 
 _LEGAL_ORDERS = {
@@ -60,6 +60,8 @@ def _check(request: _Request, tile: Tile) -> None:
     if buffer.space not in (Space.GLOBAL, Space.SHARED):
         hint = "Atomics act on tensors and shared buffers. Elsewhere, use plain assignment or a reduction."
         raise invalid(f"{request.name} cannot act on {tile.name}, a {buffer.space.value} buffer", hint)
+    if tile.dtype.code:
+        raise unsupported(f"{request.name} on {tile.dtype} is not supported", "Use a buffer of a wider dtype.")
     on_bits = request.op in (AtomicOp.AND, AtomicOp.OR, AtomicOp.XOR)
     if (on_bits and buffer.dtype.is_float) or (request.op is AtomicOp.ADD and buffer.dtype is boolean):
         message = f"{request.name} has no meaning for {tile.name} of {tile.dtype}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -73,12 +74,24 @@ def _regions(boxes: Sequence[Box]) -> tuple[ir.Region, ...]:
     return tuple(box.region("A reduction or scan") for box in boxes)
 
 
+def _round(results: Sequence[Box]) -> None:
+    """A tile of a narrow dtype is kept in a wider one, and must hold only values of its own."""
+    for box in results:
+        if box.dtype.code:
+            for_each(box.squeezed, functools.partial(_round_element, box), shared=True)
+
+
+def _round_element(box: Box, position: Sequence[ir.Expr]) -> None:
+    box.tile.write(box.element(position), Value(box.at(position).expr))
+
+
 def fold(sources: object, dests: object, dim: object, combine: Combine, identity: object, clear: bool = True) -> None:
     """Reduces several tiles at once, in any order. `combine(*left, *right)` computes in the dtypes of `identity`."""
     inputs, outputs, axis = _operands(sources, dests, dim, is_scan=False)
     combiner = _combiner(combine, identity, len(inputs))
     if is_shared_work(*inputs, *outputs):
         current().emit(ir.Reduce(_regions(inputs), _regions(outputs), axis, combiner, bool(clear)))
+        _round(outputs)
     else:
         _fold_on_each_thread(inputs, outputs, axis, combiner, clear)
 
@@ -113,6 +126,7 @@ def scan(
     inputs, outputs, axis = _operands(sources, dests, dim, is_scan=True)
     combiner = _combiner(combine, identity, len(inputs))
     current().emit(ir.Scan(_regions(inputs), _regions(outputs), axis, combiner, bool(reverse)))
+    _round(outputs)
 
 
 def identity_of(kind: str, result: DType) -> Value:

@@ -108,11 +108,11 @@ class Handovers:
 
         def visit(body: ir.Body) -> Iterator[ir.Stmt]:
             expected = Counter[ir.Stmt | None]()
-            for place, stmt in enumerate(body):
+            for stmt in body:
                 if isinstance(stmt, SignalledCopy):
                     copy = self._signalled(stmt, context.storage(stmt.source.buffer) in written, context)
                     size = math.prod(stmt.dest.extents) * stmt.dest.buffer.dtype.bytes
-                    expected[arrival_of(stmt, body[place + 1 :])] += size * isinstance(copy, BulkCopy)
+                    expected[arrival_of(stmt, body)] += size * isinstance(copy, BulkCopy)
                     yield copy
                 elif isinstance(stmt, ThreadCopy):
                     yield from self._of_thread(stmt, context) or at_once(stmt)

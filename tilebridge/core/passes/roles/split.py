@@ -239,17 +239,34 @@ def _until_told(statements: list[ir.Stmt], teller: list[ir.Stmt]) -> Iterator[ir
 
 
 def _require_arrivals(body: ir.Body) -> None:
-    for place, stmt in enumerate(body):
-        if isinstance(stmt, SignalledCopy) and arrival_of(stmt, body[place + 1 :]) is None:
+    for stmt in body:
+        if isinstance(stmt, SignalledCopy) and arrival_of(stmt, body) is None:
             raise Obstacle("the threads that start this copy do not go on to arrive at its barrier", stmt.span)
         for inner in walk.bodies(stmt):
             _require_arrivals(inner)
 
 
-def arrival_of(copy: SignalledCopy, later: ir.Body) -> Arrive | None:
-    """The arrival that keeps the copy's phase open until it has been started."""
-    for stmt in later:
-        if isinstance(stmt, Arrive) and stmt.phases is copy.phases and stmt.index is copy.index:
+def _spellings(body: ir.Body) -> dict[ir.Stmt, ir.Expr]:
+    """The barrier's index for each copy and arrival. Two readings of a counter that has not changed get one name."""
+    known: dict[ir.Expr, ir.Var] = {}
+    same: dict[ir.Var, ir.Expr] = {}
+    indices: dict[ir.Stmt, ir.Expr] = {}
+    for stmt in body:
+        if isinstance(stmt, SignalledCopy | Arrive):
+            indices[stmt] = walk.substitute(stmt.index, same)
+        elif isinstance(stmt, ir.Let):
+            if all(load.buffer.space is Space.LOCAL for load in walk.loads([stmt.value])):
+                same[stmt.var] = known.setdefault(walk.substitute(stmt.value, same), stmt.var)
+        elif any(access.mode is not Mode.READ and access.buffer.space is Space.LOCAL for access in accesses([stmt])):
+            known.clear()
+    return indices
+
+
+def arrival_of(copy: SignalledCopy, body: ir.Body) -> Arrive | None:
+    """The arrival, later in the copy's body, that keeps its phase open until it has been started."""
+    indices = _spellings(body)
+    for stmt in body[body.index(copy) + 1 :]:
+        if isinstance(stmt, Arrive) and stmt.phases is copy.phases and indices[stmt] is indices[copy]:
             return stmt
         if any(isinstance(each, Arrive) and each.phases is copy.phases for each in walk.statements([stmt])):
             return None
