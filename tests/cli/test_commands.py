@@ -122,3 +122,22 @@ def test_clearing_the_cache_leaves_other_files(command, tmp_path, monkeypatch):
     assert "1 kernels, 0 tuning results" in command("cache", "info").stdout
     assert command("cache", "clear").stdout == "Removed 1 files.\n"
     assert [path.name for path in folder.iterdir()] == ["mine.kernel"]
+
+
+SPAWNING = """
+import multiprocessing
+import tilelang.language as T
+
+def child():
+    print(T.prim_func.__module__.partition(".")[0])
+
+if __name__ == "__main__":
+    (process := multiprocessing.get_context("spawn").Process(target=child)).start()
+    process.join()
+"""
+
+
+def test_run_redirects_spawned_children(command, tmp_path):
+    (tmp_path / "spawning.py").write_text(SPAWNING)
+    result = command("run", "spawning.py")
+    assert (result.stdout, result.stderr) == ("tilebridge\n", "")
