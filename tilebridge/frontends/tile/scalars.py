@@ -98,7 +98,7 @@ def copysign(x: object, sign: object) -> Any:
     """In the dtype of `x`, if that is a device float: no other bit of it changes."""
     if not (isinstance(x, Value) and x.stored.is_float and isinstance(sign, Value)):
         return _real_function(Op.COPYSIGN)(x, sign)
-    if sign.stored is x.stored and x.stored.bits >= 32:
+    if sign.stored is x.stored and x.stored.bits != 16:
         return _real_function(Op.COPYSIGN)(x, sign)
     source, bits = sign if sign.stored.is_float else values.widened(sign), x.stored.bits
     is_negative = reinterpret(source, f"int{source.stored.bits}") < 0
