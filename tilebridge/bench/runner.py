@@ -38,6 +38,7 @@ from tilebridge.runtime.worker import announce, explain
 
 _ROUND_SECONDS = 0.02
 _LAUNCHES = 1000
+_CLOSE = 1.2
 _NVIDIA_LIBRARIES = ("cuBLAS", "cuDNN")
 
 
@@ -232,8 +233,10 @@ class Runner:
         announce("")
         if workload.base and site.timed and any(each.timing.contender == OURS for each in right):
             right += self._qualify_base(workload, workload.base, result)
+        if site.timed:
+            self._retime_close_ones(right)
         best: dict[str, _Entrant] = {}
-        for entrant in sorted(right, key=lambda each: each.timing.seconds):
+        for entrant in sorted(right, key=lambda each: each.timing.median if site.timed else 0):
             best.setdefault(entrant.timing.contender, entrant)
         result.best = [dataclasses.replace(each.timing, seconds=[]) for each in best.values()]
         if stage and site.device and site.timed:
@@ -244,6 +247,17 @@ class Runner:
                     result.bytes = sum(each.nbytes for each in stage.tensors)
                 peaks = roofline.peaks(result, stage.tensors, site.device, self.settings.peaks, probe)
                 result.peak_flops, result.peak_bytes = peaks
+
+    def _retime_close_ones(self, right: Sequence[_Entrant]) -> None:
+        """A contender's close configurations take turns twice more, since the clock drifts between first estimates."""
+        for contender in dict.fromkeys(each.timing.contender for each in right):
+            own = [each for each in right if each.timing.contender == contender]
+            limit = _CLOSE * min(each.timing.median for each in own)
+            close = [each for each in own if each.timing.median <= limit]
+            announce(contender)
+            for each in [*reversed(close), *close] if len(close) > 1 else ():
+                each.timing.seconds.append(self._time(each.run, each.stage, max(limit, _ROUND_SECONDS / 5)))
+        announce("")
 
     def _qualify_base(self, workload: Workload, base: Workload, result: Result) -> Iterator[_Entrant]:
         """Each right configuration of the base. With no FLOPs or bytes to compare, the two do equal work."""
