@@ -217,7 +217,15 @@ def test_gathered_operands_are_prefetched(launch, normal, target, inner, count, 
     explanation = launch(gathered_rows, (1,), a, b, c, picks, np.int32([count]), k, inner).explain()
     left = a[picks].T if inner else np.pad(a[picks], ((0, 64 - count), (0, 0)))
     check(c, product(left, b[: left.shape[1]]))
-    assert "cuda" not in target or all(word in explanation for word in ("cp.async", "2 iterations ahead"))
+    assert "cuda" not in target or all(word in explanation for word in ("cp.async", "iterations ahead"))
+
+
+@pytest.mark.parametrize(("blocks", "ahead"), [(1, 3), (1000, 2)])
+def test_gathers_run_further_ahead_where_a_block_has_a_multiprocessor_to_itself(normal, blocks, ahead):
+    a, b, c = normal(90, 112, dtype=np.float16), normal(160, 64, dtype=np.float16), normal(64, 64)
+    arguments = a, b, c, np.zeros(64, np.int32), np.int32([64]), 112, False
+    compiled = tilebridge.from_triton(gathered_rows, "sim:cuda:sm_90a").warmup(*arguments, grid=(blocks,))
+    assert f"{ahead} iterations ahead" in compiled.explain()
 
 
 @triton.jit

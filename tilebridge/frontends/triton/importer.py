@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import importlib
 import math
@@ -10,9 +11,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tilebridge.core.effects import Mode, accesses
-from tilebridge.core.ir import Body, Expr, For, Gemm, Kernel, Let, Parallel, Program, Stmt, Var, static, walk
+from tilebridge.core.ir import Body, Copy, Expr, For, Gemm, Kernel, Let, Parallel, Program, Stmt, Var, static, walk
 from tilebridge.core.options import Options
-from tilebridge.core.passes.streams import gathered
+from tilebridge.core.passes.streams import gathered, is_load
 from tilebridge.core.target import Target
 from tilebridge.frontends.triton.builder import Builder
 from tilebridge.frontends.triton.control import run_block
@@ -29,6 +30,8 @@ for _module in ("debugging", "elementwise", "folds", "libdevice", "memory", "sha
 _NO_FUSION = {"cuda": ("--fmad=false",), "hip": ("-ffp-contract=off",)}
 _THREADS_PER_WARP = 32
 _MOST_POINTS = 16
+_MOST_STAGES = 4
+"""More were measured to gain nothing."""
 _MOST_ACCUMULATORS = 160
 """Registers for each thread. With more, the products' operands would spill."""
 
@@ -56,6 +59,19 @@ def _threads(body: Body, warps: int, target: Target) -> int:
     while threads < min(2 * rows, 256) and (threads < 128 or gathers or size > _MOST_ACCUMULATORS * threads):
         threads *= 2
     return min(threads, target.max_threads)
+
+
+def _deepened(body: Body, room: int) -> Body:
+    """Lets gathers run as far ahead as `room` bytes of shared memory allow."""
+
+    def deepen(stmt: Stmt) -> Body | None:
+        if not (isinstance(stmt, For) and stmt.stages and stmt.stages > 1 and any(map(gathered, stmt.body))):
+            return None
+        tiles = [each.dest.buffer if isinstance(each, Copy) and is_load(each) else gathered(each) for each in stmt.body]
+        slots = room // sum(tile.size * tile.dtype.bytes for tile in tiles if tile)
+        return (dataclasses.replace(stmt, stages=max(stmt.stages, min(slots, _MOST_STAGES))),)
+
+    return walk.transform(body, deepen)
 
 
 class Imported:
@@ -124,6 +140,7 @@ class Imported:
             for axis, extent in zip(blocks, grid, strict=True):
                 places.append(Let(axis, rest if axis is blocks[-1] else rest % extent, span=self.span))
                 rest = rest // extent
+            body = _deepened(body, self.target.shared_bytes // 2)
             grid, blocks, body = (self._single_wave,), (block,), (*places, *body)
         kernel = Kernel(self.name, grid, blocks, threads, Var.below("thread", threads), body, self.span)
         return Program(self.name, tuple(parameters.params), (kernel,), span=self.span)
