@@ -32,6 +32,11 @@ def _keys(n: int, cells: int, pattern: str) -> Tensor:
     return (torch.randint(cells, (n,)) if pattern == "uniform" else torch.full((n,), cells // 3)).int()
 
 
+def _count(keys: Tensor, bins: int) -> Tensor:
+    """On the host, `histc` takes no integers."""
+    return torch.histc(keys, bins, 0, bins) if keys.is_cuda else torch.bincount(keys, minlength=bins)
+
+
 def histogram(name: str, n: int, bins: int, pattern: str = "uniform", order: str | None = None) -> Workload:
     return Workload(
         name,
@@ -42,7 +47,7 @@ def histogram(name: str, n: int, bins: int, pattern: str = "uniform", order: str
         configs=_BLOCKS,
         triton=_BLOCKS,
         triton_kernel="histogram",
-        libraries={"PyTorch": lambda keys, _: torch.histc(keys, bins, 0, bins)},
+        libraries={"PyTorch": lambda keys, _: _count(keys, bins)},
         bytes=4 * n,
         start=0,
         tolerance=0,

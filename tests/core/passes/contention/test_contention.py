@@ -2,6 +2,7 @@
 
 import functools
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -79,6 +80,13 @@ PATTERNS = ["uniform", "skewed", "equal", "distinct"]
 )
 def test_a_histogram(run, pattern, bins, expected):
     assert count(run, scatter(bins), bins, pattern) == expected
+
+
+@pytest.mark.parametrize(("long", "is_gathered"), [(LENGTH, True), (2 * LENGTH, False)])
+def test_only_a_long_kernel_gathers_few_updates_for_each_cell(run, monkeypatch, long, is_gathered):
+    monkeypatch.setattr(sys.modules["tilebridge.core.passes.contention.gather"], "_LONG_KERNEL", long)
+    bins = 1879 + is_gathered  # Each case needs a program of its own, since the limit is no part of the cache's key.
+    assert (GATHERED in count(run, scatter(bins), bins)) == is_gathered
 
 
 @pytest.mark.parametrize(("bins", "length"), [(1, 5000), (100, 1), (100, 4099), (2048, 3000), (9000, 5000)])

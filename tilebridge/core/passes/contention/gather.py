@@ -36,6 +36,10 @@ from tilebridge.core.passes.context import Context
 _LARGEST_GUESSED_WINDOW = 4096
 _UPDATES_PER_CELL = 4
 """Below this, clearing and flushing the cells costs more than it saves."""
+_LONG_KERNEL = 1 << 19
+"""In updates. From here on, the fixed cost no longer shows, and one update for each of `_CELLS_PER_UPDATE` will do."""
+_CELLS_PER_UPDATE = 4
+"""On an H100 a flush, which is coalesced, costs for each cell at most a tenth of what a scattered update does."""
 
 
 def gather(kernel: Kernel, context: Context) -> Kernel:
@@ -52,7 +56,7 @@ def gather(kernel: Kernel, context: Context) -> Kernel:
         reason = _obstacle(destination, kernel, context)
         if not 0 < window <= fitting:
             reason = "it is too large"
-        elif reason is None and updates < _UPDATES_PER_CELL * window:
+        elif reason is None and not _pays(destination, updates, window, kernel):
             reason = "a block has too few updates for each cell"
         if reason is None:
             tables[destination.buffer] = Table(destination, "gathered", window, marked, context)
@@ -65,6 +69,11 @@ def gather(kernel: Kernel, context: Context) -> Kernel:
         destination = next(each for each in destinations(kernel, context) if each.buffer is buffer)
         kernel = _gathered(destination, table, kernel, context)
     return kernel
+
+
+def _pays(destination: Destination, updates: int, window: int, kernel: Kernel) -> bool:
+    total = sum(site.updates(kernel.threads) for site in destination.sites) * size(kernel.grid).low
+    return updates * _CELLS_PER_UPDATE >= window if total >= _LONG_KERNEL else updates >= _UPDATES_PER_CELL * window
 
 
 def _may_collide(site: Site, cells: Expr, kernel: Kernel) -> bool:
