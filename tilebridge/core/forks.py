@@ -46,6 +46,10 @@ def lock() -> threading.RLock:
     return made
 
 
+PARSING = lock()
+"""Held around whatever parses Python. Before 3.11.8, two threads that build syntax trees at once can fail."""
+
+
 def _before() -> None:
     thread = threading.get_ident()
     _changed.acquire()

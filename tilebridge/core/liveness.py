@@ -49,7 +49,8 @@ def lifetimes(body: Body, space: Space, context: Context) -> dict[Buffer, Interv
 
     for stmt in body:
         visit(stmt)
-    return found
+    # In the order of first use, and not that of the sets above, so that ties break the same way in every process.
+    return {buffer: found[buffer] for buffer in (*(b.storage for b in walk.buffers(body)), *found) if buffer in found}
 
 
 def overlap(a: Interval, b: Interval) -> bool:

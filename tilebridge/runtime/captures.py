@@ -21,6 +21,8 @@ from typing import Any
 
 import numpy as np
 
+from tilebridge.core import forks
+
 _MISSING = object()
 _PLAIN = (int, bool, str, bytes, type(None))
 _DEPTH = 16
@@ -57,7 +59,8 @@ def _annotation_names(code: CodeType, file: str) -> frozenset[str]:
     """Frontends evaluate annotations that Python leaves out of the bytecode. Equal code may come from two files."""
     try:
         source = inspect.getsource(code)
-        tree = ast.parse(f"if True:\n{source}" if source[0].isspace() else source)
+        with forks.PARSING:
+            tree = ast.parse(f"if True:\n{source}" if source[0].isspace() else source)
     except (OSError, SyntaxError):  # There is no source, or it is a lambda in a longer statement.
         return frozenset()
     roots = [

@@ -22,8 +22,6 @@ from tilebridge.frontends.tile.positions import invalid, span_of
 from tilebridge.frontends.tile.rewrite import rewrite
 
 _POSTPONED = __future__.annotations.compiler_flag
-_PARSING = forks.lock()
-"""Python 3.11 counts the depth of AST conversions in one global, and fails if two threads interleave."""
 
 
 def _entries(file: str) -> Iterator[str]:
@@ -67,7 +65,7 @@ def parse(code: CodeType) -> ast.FunctionDef | None:
     is_nested = lines[0][0].isspace()
     prefix = "\n" * (code.co_firstlineno - 1 - is_nested) + "if True:\n" * is_nested
     try:
-        with _PARSING:
+        with forks.PARSING:
             node = ast.parse(prefix + "".join(inspect.getblock(lines))).body[0]
     except (SyntaxError, tokenize.TokenError):
         return None
@@ -89,7 +87,8 @@ def _translate(code: CodeType, identity: int, outer: tuple[str, ...]) -> tuple[C
     args = [arg for arg in ast.walk(definition.args) if isinstance(arg, ast.arg)]
     spans = {arg.arg: span_of(file, arg.lineno, arg.end_lineno, arg.col_offset, arg.end_col_offset) for arg in args}
     spans[""] = Span(file, definition.lineno)
-    module = ast.parse(f"def scope({', '.join(outer)}): pass")
+    with forks.PARSING:
+        module = ast.parse(f"def scope({', '.join(outer)}): pass")
     scope = module.body[0]
     assert isinstance(scope, ast.FunctionDef)
     scope.body = [rewrite(definition, code.co_varnames + code.co_cellvars)]
@@ -134,7 +133,7 @@ class Source:
     def _translation(self) -> tuple[CodeType, dict[str, Span]]:
         code = self.function.__code__
         try:
-            with _PARSING:
+            with forks.PARSING:
                 return _translate(code, id(code), tuple(self.cells))
         except RecursionError:
             hint = "Break the longest expression or `elif` chain into several statements."

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from tilebridge.core import forks
 from tilebridge.core.errors import ArgumentError, ResourceError, UnsupportedError
 from tilebridge.frontends.triton import repeats, ttir
 from tilebridge.frontends.triton.arguments import presented
@@ -38,7 +39,8 @@ class Launcher:
         self._forget()
 
     def _forget(self) -> None:
-        self._source, self._globals = self.fn.cache_key, repeats.watched_globals(self.fn)
+        with forks.PARSING:  # Triton parses a kernel when it is first asked for its key.
+            self._source, self._globals = self.fn.cache_key, repeats.watched_globals(self.fn)
         readers: dict[Hashable, repeats.Reader] = {}
         self._compiled: dict[Hashable, Compiled] = {}
         self._launch = repeats.launcher(self.fn, readers, self._bound, self._extents, self._launch_again)

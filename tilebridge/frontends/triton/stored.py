@@ -14,6 +14,7 @@ from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, cast
 
+from tilebridge.core import forks
 from tilebridge.core.target import Target
 from tilebridge.frontends.triton import ttir
 from tilebridge.plugins import registry
@@ -85,7 +86,9 @@ class _Speller:
             raise _OpaqueError
         scope, own = function.get_capture_scope(), function.fn.__code__.co_varnames
         found = {}
-        for name, *attributes in _paths(function.parse()):
+        with forks.PARSING:
+            tree = function.parse()
+        for name, *attributes in _paths(tree):
             value, usable = (
                 scope.get(name, scope),
                 (ModuleType, self.triton.JITFunction, self.triton.language.constexpr),

@@ -33,7 +33,6 @@ _FRONTEND_OPTIONS = {
     "allowed_dot_input_precisions": ("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6"),
     "max_num_imprecise_acc_default": 0,
 }
-_lock = forks.lock()
 
 
 def require_triton() -> Any:
@@ -129,7 +128,7 @@ def make_ttir(source: Any, options: Mapping[str, Any], target: Target) -> str:
     # NVIDIA's names for the math functions serve on every target: `libdevice` translates them.
     modules, hooks = {"triton.language.extra.libdevice": libdevice}, {"min_dot_size": lambda *_: (1, 1, 1)}
     try:
-        with _lock, active_driver(_Tracing(gpu_target(target))):
+        with forks.PARSING, active_driver(_Tracing(gpu_target(target))):
             module = source.make_ir(gpu_target(target), settings, hooks, modules, context)
     except CompilationError as error:
         raise _refusal(error, source.fn) from (error.__cause__ or error)
