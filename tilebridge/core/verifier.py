@@ -28,7 +28,7 @@ def verify(subject: ir.Program | ir.Lowered | ir.Kernel | ir.ThreadKernel) -> No
         tensors = {argument.storage for argument in subject.arguments if isinstance(argument, Buffer)}
         _Checker(subject, [*scalars, subject.wave], tensors).run()
     else:
-        bound = {var for stmt in walk.statements(subject.body) for var in walk.bound(stmt)}
+        bound = walk.bound_within(subject.body)
         _Checker(subject, walk.used(subject.body) - bound, None).run()
 
 

@@ -94,7 +94,7 @@ def checked(original: Pass, plugin: str) -> Pass:
     who = f"the pass {original.name!r} of the plugin {plugin!r}"
 
     def unbound(kernel: Kernel) -> set[Var]:
-        bound = {var for stmt in walk.statements(kernel.body) for var in walk.bound(stmt)}
+        bound = walk.bound_within(kernel.body)
         return {*walk.used(kernel.body)} - bound - {kernel.thread, *kernel.blocks}
 
     def run(kernel: Kernel, context: Context) -> Kernel:

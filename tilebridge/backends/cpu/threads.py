@@ -108,7 +108,7 @@ def _locals(body: Iterable[Stmt]) -> Counter[Buffer]:
 
 def _unbound(body: Iterable[Stmt]) -> set[Var]:
     body = tuple(body)
-    return walk.used(body) - {var for stmt in walk.statements(body) for var in walk.bound(stmt)}
+    return walk.used(body) - walk.bound_within(body)
 
 
 def _dealt(kernel: Kernel, varying: Set[Var | Buffer], uses: Counter[Buffer], stmt: Stmt) -> Body | None:
@@ -283,7 +283,7 @@ class _Splitter:
 
     def _interacts(self, stmt: Stmt) -> bool:
         """Whether the result may depend on threads keeping in step. One that updates a cell of its own does not."""
-        inner = {var for each in walk.statements([stmt]) for var in walk.bound(each)}
+        inner = walk.bound_within([stmt])
         for found in self._visible(stmt).values():
             origin = found[0].region.origin
             steady = all(not index.reads_memory and inner.isdisjoint(index.free) for index in origin)

@@ -145,7 +145,7 @@ class _Row:
 
     def _clear_range(self) -> tuple[list[Expr], Expr, Expr]:
         """Conditions, and the range of whole vectors in which they all hold."""
-        inner = {var for stmt in walk.statements(self.inner) for var in walk.bound(stmt)}
+        inner = walk.bound_within(self.inner)
         whole = (self.var.high + 1) // self.width
         settled: list[Expr] = []
         start: Expr = ZERO

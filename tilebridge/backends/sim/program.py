@@ -143,7 +143,7 @@ class Program:
         if isinstance(stmt, ThreadGroup):
             inside = (self._thread >= stmt.first) & (self._thread < stmt.first + stmt.count)
             stmt, grouped = If(inside, stmt.body, span=stmt.span), True
-        hidden = {var for inner in walk.statements([stmt]) for var in walk.bound(inner)} & visible
+        hidden = walk.bound_within([stmt]) & visible
         saved = {var: Var.like(var.name, var) for var in hidden}
         restore = [Let(var, copy) for var, copy in saved.items()]
         own = set(walk.bound(stmt))
@@ -174,7 +174,7 @@ class Program:
     def _act(self, *body: Stmt) -> None:
         uses: set[Var] = set()
         for stmt in reversed(body):
-            inner = {var for nested in walk.statements([stmt]) for var in walk.bound(nested)}
+            inner = walk.bound_within([stmt])
             uses = uses - inner | walk.used([stmt])
         binds = {var for stmt in body for var in walk.bound(stmt)}
         self.steps.append(Act(body[0].span, uses, binds, action=sequence(body, self._context)))

@@ -145,6 +145,11 @@ def buffers(body: Iterable[Stmt]) -> list[Buffer]:
     return list({buffer: None for stmt in statements(body) for buffer in _own_buffers(stmt)})
 
 
+def bound_within(body: Iterable[Stmt]) -> set[Var]:
+    """The variables that the statements, or any nested in them, bind."""
+    return {var for stmt in statements(body) for var in bound(stmt)}
+
+
 def used(body: Iterable[Stmt]) -> set[Var]:
     """Every variable that the statements use."""
     return {var for stmt in statements(body) for value in expressions(stmt) for var in value.free}

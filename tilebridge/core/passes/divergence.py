@@ -62,7 +62,7 @@ def has_side_effects(loop: Parallel) -> bool:
 
 def has_thread_slots(loop: Parallel, thread: Var) -> bool:
     """Whether the loop reads back what it writes at a place of each thread's, which that thread's points share."""
-    inner = {var for stmt in walk.statements([loop]) for var in walk.bound(stmt)}
+    inner = walk.bound_within([loop])
 
     def is_own(index: Expr) -> bool:
         in_variable = any(load.buffer.space is Space.LOCAL for load in walk.loads([index]))

@@ -43,7 +43,7 @@ def _movable(stmt: Stmt) -> _Wanted:
     """What could be computed in front of it. A role keeps its own, since the others have no use for them."""
     if isinstance(stmt, ThreadGroup) or not _costly(stmt):
         return {}
-    inner = {var for each in walk.statements([stmt]) for var in walk.bound(each)}
+    inner = walk.bound_within([stmt])
     return {node: again for node, again in _costly(stmt).items() if inner.isdisjoint(node.free)}
 
 
@@ -59,7 +59,7 @@ def _hoisted(body: Body, outer: dict[Expr, Var]) -> Body:
                 named[node] = Var.like("hoisted", node)
                 code.append(Let(named[node], value, span=stmt.span))
         before = {node: named[node] for node in _costly(stmt) if node in named}
-        if named and (rebound := {var for each in walk.statements([stmt]) for var in walk.bound(each)}):
+        if named and (rebound := walk.bound_within([stmt])):
             named = {node: var for node, var in named.items() if rebound.isdisjoint(node.free)}
         usable = {node: var for node, var in before.items() if node in named}
         code.append(_within(stmt, usable) if _costly(stmt) else stmt)

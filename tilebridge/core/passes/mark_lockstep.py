@@ -54,7 +54,7 @@ def _is_private(loop: For, uses: list[Access]) -> bool:
     """Whether some axis, indexed alike by all the accesses, gives each iteration elements of its own."""
     if any(access.buffer is not uses[0].buffer for access in uses):
         return False
-    changing = {var for stmt in walk.statements(loop.body) for var in walk.bound(stmt)}
+    changing = walk.bound_within(loop.body)
     for first, *others in zip(*(access.region.origin for access in uses), strict=True):
         steady = not first.reads_memory and first.free.isdisjoint(changing)
         if steady and coefficient(first, loop.var) and all(other is first for other in others):

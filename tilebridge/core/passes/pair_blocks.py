@@ -119,7 +119,7 @@ def _common_loads(kernel: Kernel) -> list[BulkCopy]:
     costly = [copy for copy in copies if copy.ring and copy.ring.depth >= _FEWEST_SLOTS and _straddles(copy.source)]
     if not (costly and 0 < _BYTES_PER_CLOCK * clocks < traffic):
         return []
-    sizes = walk.used([producer]) - {var for stmt in everything for var in walk.bound(stmt)}
+    sizes = walk.used([producer]) - walk.bound_within([producer])
     sample = {var: const(min(max(_LARGE, var.low), var.high), var.dtype) for var in sizes if var.dtype.is_integer}
     sample |= {stmt.var: ZERO for stmt in everything if isinstance(stmt, BlockLoop)}
     first, second = (walk.Substitution({**sample, block: const(rank)}) for rank in range(PAIR))

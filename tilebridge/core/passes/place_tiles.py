@@ -17,7 +17,7 @@ from tilebridge.core.ir import Body, Buffer, Copy, For, Gemm, Kernel, Load, Para
 from tilebridge.core.matrix_units import GemmPlan
 from tilebridge.core.passes.context import Context
 from tilebridge.core.passes.infer_layouts import overwrites
-from tilebridge.core.passes.streams import find_streams, is_load
+from tilebridge.core.passes.streams import is_load, trial_streams
 from tilebridge.core.passes.tile_updates import box_of
 
 
@@ -85,9 +85,7 @@ def _streamed(kernel: Kernel, moved: dict[Buffer, Space], copies: dict[Stmt, tup
     if not (moved or copies):
         return kernel
     trial = _in_spaces(dataclasses.replace(kernel, body=walk.transform(kernel.body, copies.get)), moved)
-    notes = list(context.notes)
-    before, after = (len(find_streams(each, context)) for each in (kernel, trial))
-    context.notes[:] = notes
+    before, after = (len(trial_streams(each, context)) for each in (kernel, trial))
     if after - before < len(moved) + len(copies):
         return kernel
     context.has_staged_loads = True

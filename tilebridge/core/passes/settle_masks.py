@@ -74,7 +74,7 @@ def _split(loop: Parallel, context: Context) -> Body | None:
         return None
     usual: Expr = TRUE
     answers = {}
-    inner = {var for stmt in walk.statements(loop.body) for var in walk.bound(stmt)}
+    inner = walk.bound_within(loop.body)
     for test, answer in _usual_answers(loop).items():
         whole = throughout(test if answer else _negated(test), loop.vars)
         is_known = whole is not None and not whole.reads_memory and inner.isdisjoint(whole.free)

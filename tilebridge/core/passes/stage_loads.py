@@ -29,7 +29,7 @@ from tilebridge.core.ir.buffers import UNBOUNDED
 from tilebridge.core.ir.linear import coefficient
 from tilebridge.core.passes.context import Context
 from tilebridge.core.passes.divergence import varies
-from tilebridge.core.passes.streams import find_streams, gathered
+from tilebridge.core.passes.streams import gathered, trial_streams
 
 
 def stage_loads(kernel: Kernel, context: Context) -> Kernel:
@@ -46,9 +46,7 @@ def stage_loads(kernel: Kernel, context: Context) -> Kernel:
                     copies[loop, load] = copy
     if not copies:
         return kernel
-    notes = list(context.notes)
-    streams = {stream.copy for stream in find_streams(_staged(kernel, copies), context)}
-    context.notes[:] = notes
+    streams = {stream.copy for stream in trial_streams(_staged(kernel, copies), context)}
     copies = {key: copy for key, copy in copies.items() if copy in streams}
     context.has_staged_loads |= bool(copies)
     return _staged(kernel, copies)
@@ -68,7 +66,7 @@ def _candidates(loop: Parallel) -> list[Load]:
 
 def _box_copy(load: Load, loop: Parallel, context: Context) -> Copy | None:
     """A copy of all that the load reads in the loop, if that is a box that the target can fetch in the background."""
-    inner = {var for stmt in walk.statements([loop]) for var in walk.bound(stmt)}
+    inner = walk.bound_within([loop])
     origin, extents, used = [], [], []
     for index in load.args:
         moving = [var for var in index.free if var in inner]

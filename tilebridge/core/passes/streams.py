@@ -10,6 +10,7 @@ own loop. No producer can take either, but the block's own threads can run them 
 from __future__ import annotations
 
 import collections
+import dataclasses
 from dataclasses import dataclass
 
 from tilebridge.core.copy_engines import BulkEngine, BulkPlan
@@ -106,7 +107,7 @@ class _Finder:
             if self.context.storage(source) in self.written:
                 return f"the kernel may write to {source.name}"
         inside = list(walk.statements([copy]))
-        own = frozenset(var for stmt in inside for var in walk.bound(stmt))
+        own = frozenset(walk.bound_within([copy]))
         values = [value for stmt in inside for value in walk.expressions(stmt)]
         foreseeable = foreseeable and all(self._is_foreseeable(value, own) for value in values)
         return None if foreseeable else "whether or where it loads depends on the kernel's own results"
@@ -180,6 +181,11 @@ def find_streams(kernel: Kernel, context: Context, gathers: bool = False) -> lis
                     stream.copy, stream.loop, f"{buffer.name} is not used just between this load and the next"
                 )
     return streams
+
+
+def trial_streams(kernel: Kernel, context: Context) -> list[Stream]:
+    """Those of a kernel that may yet be discarded. It leaves no notes."""
+    return find_streams(kernel, dataclasses.replace(context, notes=[]))
 
 
 def takes_one_slot_each(body: Body) -> bool:

@@ -60,7 +60,7 @@ def fold(kernel: Kernel, context: Context) -> Kernel:
             if loop is None or not site.runs_once_per_point() or atomic.width > 1:
                 continue
             free = {var for index in atomic.indices for var in index.free}
-            inner = {var for stmt in walk.statements(loop.body) for var in walk.bound(stmt)}
+            inner = walk.bound_within(loop.body)
             reads = [load.buffer for load in walk.loads(atomic.indices)]
             steady = all(read.space is Space.GLOBAL and context.storage(read) not in written for read in reads)
             axes = [axis for axis, var in enumerate(loop.vars) if var not in free and loop.extents[axis].high > 1]

@@ -132,7 +132,7 @@ class _Splitter:
         if isinstance(stmt, ir.Gemm) or (meets and not by_all):
             raise Obstacle("several roles share this operation", stmt.span)
         if self._runs_once(stmt):
-            inner = {var for each in walk.statements([stmt]) for var in walk.bound(each)}
+            inner = walk.bound_within([stmt])
             differs = not self.divergence.varying.isdisjoint(walk.used([stmt]) - inner)
             is_local = any(access.buffer.space is Space.LOCAL for access in _found(stmt))
             if differs or is_local or (by_all and stmt in self.divergence.divergent):

@@ -58,7 +58,7 @@ class Carrier:
         self.registers: dict[ir.Var, ir.Buffer] = {}
 
     def enclose(self, body: Sequence[ir.Stmt]) -> ir.Body:
-        own = {var for stmt in walk.statements(body) for var in walk.bound(stmt)}
+        own = walk.bound_within(body)
         needed = sorted(walk.used(body) & self.registers.keys() - own, key=lambda var: var.order)
         code: list[ir.Stmt] = [ir.Let(var, self.registers[var][0]) for var in needed]
         for stmt in body:
